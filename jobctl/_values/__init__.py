@@ -1,0 +1,1 @@
+"""Plain data: nothing here calls a kernel."""

@@ -1,0 +1,40 @@
+"""The exceptions and the warning that no built-in one fits."""
+
+from __future__ import annotations
+
+from subprocess import CalledProcessError
+
+
+class QuantityError(ValueError):
+    """The text is not a Kubernetes quantity."""
+
+
+class UnsupportedError(OSError):
+    """This kernel cannot do what was asked. The message says what would make it work."""
+
+    def __str__(self) -> str:
+        # OSError would put "[Errno 95]" in front of a sentence that is already complete.
+        return self.strerror or super().__str__()
+
+
+class LimitExceededError(CalledProcessError):
+    """A command run with ``check=True`` was ended by its memory limit or its CPU time."""
+
+    def __init__(
+        self,
+        returncode: int,
+        cmd: object,
+        output: bytes | str | None = None,
+        stderr: bytes | str | None = None,
+        explanation: str = "exceeded a limit",
+    ) -> None:
+        super().__init__(returncode, cmd, output, stderr)  # type: ignore[arg-type]
+        self.args = (returncode, cmd)  # What pickle passes back, however we were called.
+        self._explanation = explanation
+
+    def __str__(self) -> str:
+        return f"Command '{self.cmd}' {self._explanation}"
+
+
+class UnenforcedLimitWarning(RuntimeWarning):
+    """A limit is not in effect as it was asked for."""
