@@ -1,0 +1,49 @@
+"""The system packages that lanes need, each with a file that shows it is there."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from glob import glob
+from importlib.util import find_spec
+
+from tests.bed.cache import SetupError, call, lock
+
+EVIDENCE = {
+    "busybox-static": "/usr/share/doc/busybox-static",
+    "cpio": "/bin/cpio",
+    "dbus": "/lib/systemd/system/dbus.service",
+    "dbus-user-session": "/usr/lib/systemd/user/dbus.socket",
+    "e2fsprogs": "/sbin/mkfs.ext4",
+    "gcc": "/usr/bin/gcc",
+    "gcc-mingw-w64-i686-win32": "/usr/bin/i686-w64-mingw32-gcc",
+    "gcc-mingw-w64-x86-64-win32": "/usr/bin/x86_64-w64-mingw32-gcc",
+    "git": "/usr/bin/git",
+    "libc6-dev": "/usr/include/stdio.h",
+    "libpam-systemd": "/lib/*/security/pam_systemd.so",
+    "qemu-system-x86": "/usr/bin/qemu-system-x86_64",
+    "systemd": "/lib/systemd/systemd",
+    "wine": "/usr/bin/wine",
+    "wine64": "/usr/lib/wine/wine64",
+}
+
+
+def missing(packages: Iterable[str]) -> list[str]:
+    if sys.platform != "linux":
+        return []
+    return sorted({name for name in packages if not glob(EVIDENCE[name])})
+
+
+def install(packages: Iterable[str]) -> None:
+    """Install those that are missing, and Debian's split-off venv module."""
+    with lock("apt"):
+        wanted = missing(packages) + ([] if find_spec("ensurepip") else ["python3-venv"])
+        if not wanted:
+            return
+        if not shutil.which("apt-get"):
+            raise SetupError(f"without apt-get, install these yourself: {' '.join(wanted)}")
+        print("installing", *wanted, file=sys.stderr, flush=True)
+        sudo = ["sudo"] if os.geteuid() else []
+        apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qy"]
+        call(*apt, "update")
+        call(*apt, "-oDPkg::Lock::Timeout=300", "install", "--no-install-recommends", *wanted)

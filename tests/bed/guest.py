@@ -1,0 +1,141 @@
+"""Lanes in a throwaway QEMU guest, which sees this machine's files through a private overlay.
+
+The command runs as root, with 256 MiB of swap, an ext4 disk on /mnt and no network but loopback.
+"""
+
+import lzma
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from tests.bed import pythons
+from tests.bed.cache import BED, ROOT, SetupError, cached, call
+from tests.bed.native import JOBS
+from tests.bed.process import Command, environment
+
+# In the order of loading. One that is built in has no file.
+MODULES = (
+    *("virtio_ring", "virtio", "virtio_pci_modern_dev", "virtio_pci_legacy_dev", "virtio_pci"),
+    *("virtio_blk", "virtio_console", "netfs", "fscache", "9pnet", "9pnet_virtio", "9p"),
+    *("overlay", "crc16", "crc32c_generic", "mbcache", "jbd2", "ext4"),
+)
+QEMU = shlex.split(
+    "qemu-system-x86_64 -smp 2 -m 1536 -nodefaults -nic none -display none -no-reboot"
+)
+KVM = ["-accel", "kvm", "-cpu", "host"]
+# The oldest model that NumPy accepts. Newer instructions cost more to emulate than they save.
+EMULATION = ["-accel", "tcg", "-cpu", "Nehalem"]
+BOOT_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check"
+
+
+def run(command: Command, mode: str) -> int:
+    python, kernel, scratch = pythons.primary(), _kernel(), command.scratch
+    accelerated = _kvm_boots(kernel)
+    facts = {"linux", "guest", "disposable", *JOBS}
+    facts |= {"systemd", "v2"} if mode == "systemd" else {mode}
+    facts |= set() if accelerated else {"emulated"}
+    env = environment(facts) | {
+        "PATH": f"{python.parent}:/usr/sbin:/usr/bin:/sbin:/bin",
+        "HOME": "/root",
+        "LANG": "C.UTF-8",
+    }
+    # Compiling is far slower in there, and would be repeated at every boot.
+    subprocess.run([python, "-m", "compileall", "-qq", ROOT / "jobctl", ROOT / "tests"])
+    (scratch / "main").write_text(_script(command, python, env))
+    for disk in ("swap", "disk"):
+        with open(scratch / disk, "wb") as file:
+            file.truncate(256 << 20)
+    call("/sbin/mkfs.ext4", "-q", scratch / "disk")
+
+    share = "security_model=none,multidevs=remap"
+    qemu = [
+        *QEMU,
+        *(KVM if accelerated else EMULATION),
+        *("-kernel", f"{kernel}/vmlinux", "-initrd", str(_initrd(kernel))),
+        *("-append", f"{BOOT_OPTIONS} mode={mode}", "-serial", f"file:{scratch}/console"),
+        *("-device", "virtio-serial", "-chardev", "stdio,id=out,signal=off"),
+        *("-device", "virtconsole,chardev=out"),
+        *("-virtfs", f"local,path=/,mount_tag=host,readonly=on,{share}"),
+        *("-virtfs", f"local,path={scratch},mount_tag=share,{share}"),
+        *("-drive", f"file={scratch}/swap,format=raw,if=virtio,cache=unsafe"),
+        *("-drive", f"file={scratch}/disk,format=raw,if=virtio,cache=unsafe"),
+    ]
+    command.run(qemu, {})
+    if not (scratch / "status").exists():
+        console = (scratch / "console").read_text(errors="replace")
+        raise SetupError(f"the guest stopped without a result. Its console:\n{console[-3000:]}")
+    return int((scratch / "status").read_text())
+
+
+def _script(command: Command, python: Path, env: dict[str, str]) -> str:
+    # An ordinary user has to reach the interpreter and the checkout, which may lie under /root.
+    folders = {*python.parents, *python.resolve().parents, ROOT, *ROOT.parents}
+    closed = [str(folder) for folder in folders if not folder.stat().st_mode & 0o001]
+    lines = [
+        *(shlex.join(["chmod", "o+rx", folder]) for folder in closed),
+        shlex.join(["mount", "--bind", "/run/share", str(command.scratch)]),
+        shlex.join(["cd", str(command.cwd)]),
+        shlex.join(["export", *(f"{name}={value}" for name, value in env.items())]),
+        f"{shlex.join(command.with_python(python))} </dev/null >/dev/hvc0 2>&1",
+        "echo $? >/run/share/status",
+        "/run/busybox poweroff -nf",  # At once, whatever the command left running.
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _kernel() -> Path:
+    """Debian's kernel and the modules that the guest needs, unpacked but not installed."""
+
+    def build(folder: Path) -> None:
+        package = re.search(r"Depends: (\S+)", call("apt-cache", "depends", "linux-image-amd64"))
+        if not package:
+            raise SetupError("apt does not know Debian's linux-image-amd64")
+        work, modules = folder / "package", folder / "modules"
+        work.mkdir()
+        modules.mkdir()
+        call("apt-get", "download", package[1], cwd=work)
+        call("dpkg", "--extract", next(work.glob("*.deb")), work)
+        found = [file for name in MODULES for file in work.rglob(f"{name}.ko*")]
+        for file in found:
+            shutil.copy(file, modules)
+        (modules / "order").write_text(" ".join(file.name for file in found))
+        # Unpacking itself would take an emulated kernel seconds at every boot.
+        image = next(work.glob("boot/vmlinuz-*")).read_bytes()
+        start = image.index(b"\xfd7zXZ\x00\x00")
+        (folder / "vmlinux").write_bytes(lzma.LZMADecompressor().decompress(image[start:]))
+        shutil.rmtree(work)
+
+    return cached("kernel", MODULES, build)
+
+
+def _initrd(kernel: Path) -> Path:
+    init = (BED / "guest_init.sh").read_text()
+
+    def build(folder: Path) -> None:
+        root = folder / "root"
+        shutil.copytree(kernel / "modules", root / "modules")
+        (root / "bin").mkdir()
+        shutil.copy("/bin/busybox", root / "bin")
+        (root / "init").write_text(init)
+        (root / "init").chmod(0o755)
+        call("sh", "-c", "find . | cpio --quiet -o -H newc >../initrd", cwd=root)
+
+    return cached("initrd", (kernel, init), build) / "initrd"
+
+
+def _kvm_boots(kernel: Path) -> bool:
+    """Some nested hypervisors offer /dev/kvm and then hang a stock kernel, so try it once."""
+
+    def probe(folder: Path) -> None:
+        # With no root file system, a kernel that boots says so and stops.
+        qemu = [*QEMU, *KVM, "-kernel", kernel / "vmlinux", "-append", BOOT_OPTIONS]
+        qemu += ["-serial", f"file:{folder}/console"]
+        subprocess.run(["timeout", "8", *qemu], stdin=subprocess.DEVNULL, capture_output=True)
+
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        return False
+    console = cached("kvm-probe", os.uname(), probe) / "console"
+    return console.exists() and b"Unable to mount root" in console.read_bytes()

@@ -1,0 +1,78 @@
+"""Running one command in a lane, and passing its output on."""
+
+import os
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from tests.bed.cache import ROOT
+
+_interrupted = threading.Event()
+
+
+@dataclass(frozen=True)
+class Command:
+    args: Sequence[str]  # A first word of "python" means the lane's.
+    scratch: Path  # A folder that the lane can write to and the runner can read.
+    stdout: BinaryIO
+    stderr: BinaryIO
+    cwd: Path = ROOT
+
+    def with_python(self, python: str | Path) -> list[str]:
+        first, *rest = self.args
+        return [str(python) if first == "python" else first, *rest]
+
+    def run(
+        self, args: Sequence[str], env: dict[str, str], then: Callable[[], object] = lambda: None
+    ) -> int:
+        """Run `args` for this command. `then` ends what is left, which may hold the pipes."""
+        # Python under Wine dies at start-up on a regular file as stdout, or with stdin closed.
+        process = subprocess.Popen(
+            args,
+            cwd=self.cwd,
+            env=os.environ | env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        pumps = [
+            threading.Thread(target=_pump, args=pair, daemon=True)
+            for pair in ((process.stdout, self.stdout), (process.stderr, self.stderr))
+        ]
+        for pump in pumps:
+            pump.start()
+        try:
+            while not _interrupted.is_set():
+                with suppress(subprocess.TimeoutExpired):
+                    return process.wait(0.2)
+            raise KeyboardInterrupt
+        finally:
+            process.kill()
+            process.wait()
+            then()
+            for pump in pumps:
+                pump.join(5)
+
+
+def interrupt() -> None:
+    """Make every thread end its command and clean up."""
+    _interrupted.set()
+
+
+def environment(facts: set[str]) -> dict[str, str]:
+    """What every lane's processes are told."""
+    return {
+        "JOBCTL_TEST_FACTS": " ".join(sorted(facts)),
+        "PYTHONPATH": str(ROOT),
+    }
+
+
+def _pump(source: BinaryIO, sink: BinaryIO) -> None:
+    with source:
+        while chunk := os.read(source.fileno(), 65536):
+            sink.write(chunk)
+            sink.flush()

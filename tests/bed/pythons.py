@@ -1,0 +1,76 @@
+"""The interpreters of the lanes, with their test packages. jobctl is never installed in them."""
+
+import sys
+from pathlib import Path
+
+from tests.bed.cache import BED, cached, call
+
+SPECS = {
+    "3.11": ["python=3.11"],
+    "3.14": ["python=3.14", "python_abi 3.14.* *_cp314"],
+    "3.14t": ["python=3.14", "python_abi 3.14.* *_cp314t"],
+}
+EVERYWHERE, PRIMARY, WINDOWS, CONDA = (
+    BED.parent / f"requirements{suffix}.txt" for suffix in ("", "-primary", "-windows", "-conda")
+)
+
+
+def primary() -> Path:
+    """The Python that runs this script, with every test package."""
+    files = [EVERYWHERE, PRIMARY, *([WINDOWS] if sys.platform == "win32" else [])]
+    return _venv("primary", _base(), files)
+
+
+def linux(version: str) -> Path:
+    base = conda(f"cpython-{version}", "native", SPECS[version]) / "bin" / "python"
+    return _venv(f"native-{version}", base, [EVERYWHERE])
+
+
+def windows(version: str) -> Path:
+    """Windows CPython, put together on Linux."""
+    files = [EVERYWHERE, WINDOWS]
+
+    def build(folder: Path) -> None:
+        _unpack(folder, "win-64", SPECS[version])
+        target = folder / "Lib" / "site-packages"
+        wheels = ["--platform=win_amd64", f"--python-version={version}", "--only-binary=:all:"]
+        _pip(_fetcher(), files, f"--target={target}", "--no-compile", *wheels)
+
+    return cached(f"windows-{version}", _contents(files), build) / "python.exe"
+
+
+def conda(name: str, platform: str, specs: list[str]) -> Path:
+    return cached(name, specs, lambda folder: _unpack(folder, platform, specs))
+
+
+def _unpack(folder: Path, platform: str, specs: list[str]) -> None:
+    call(_fetcher(), "-I", BED / "conda.py", folder, platform, *specs)
+
+
+def _fetcher() -> Path:
+    return _venv("fetcher", _base(), [CONDA])
+
+
+def _base() -> Path:
+    return Path(sys._base_executable).resolve()
+
+
+def _venv(name: str, base: Path, files: list[Path]) -> Path:
+    python = "Scripts/python.exe" if sys.platform == "win32" else "bin/python"
+
+    def build(folder: Path) -> None:
+        call(base, "-m", "venv", folder)
+        _pip(folder / python, files)
+        # Every child of every test would run setuptools' start-up hook.
+        for hook in folder.glob("lib/*/site-packages/distutils-precedence.pth"):
+            hook.unlink()
+
+    return cached(name, (str(base), _contents(files)), build) / python
+
+
+def _pip(python: Path, files: list[Path], *options: str) -> None:
+    call(python, "-m", "pip", "install", *options, *(f"--requirement={file}" for file in files))
+
+
+def _contents(files: list[Path]) -> list[str]:
+    return [file.read_text() for file in files]

@@ -1,0 +1,85 @@
+"""Running the checks, and pytest in one lane."""
+
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import BinaryIO
+from xml.etree import ElementTree
+
+from tests.bed import pythons
+from tests.bed.cache import ROOT, SetupError
+from tests.bed.lanes import LANES
+from tests.bed.process import Command
+
+# The primary environment holds plugins that we do not use, and a guest is slow to load them.
+PYTEST = ["-m", "pytest", "--disable-plugin-autoload", "-p", "pytest_timeout"]
+NO_TESTS = 5
+
+
+def check(scratch: Path, output: BinaryIO) -> Counter[str]:
+    """Run the linters. Each one that objects counts as a failure."""
+    python = pythons.primary()
+    checks = {
+        "ruff check": [python, "-m", "ruff", "check"],
+        "ruff format": [python, "-m", "ruff", "format", "--check"],
+    }
+    for platform in ("win32", "linux"):
+        options = ["--strict", f"--platform={platform}", f"--cache-dir=.mypy_cache/{platform}"]
+        checks[f"mypy for {platform}"] = [python, "-m", "mypy", *options, "jobctl"]
+    if sys.platform == "linux":
+        actionlint = pythons.conda("actionlint", "native", ["actionlint=1.7.12"]) / "bin/actionlint"
+        checks["actionlint"] = [actionlint, *ROOT.glob(".github/workflows/*.yml")]
+    counts = Counter()
+    for name, args in checks.items():
+        failed = bool(Command(args, scratch, output, output).run(args, {}))
+        output.write(f"{name}: {'FAILED' if failed else 'ok'}\n".encode())
+        output.flush()
+        counts["failed" if failed else "passed"] += 1
+    return counts
+
+
+def test(name: str, pytest_args: list[str], scratch: Path, output: BinaryIO) -> Counter[str]:
+    """Run a lane's tests, or those that `pytest_args` gives the paths of."""
+    lane, report = LANES[name], scratch / "report.xml"
+    args = list(pytest_args)
+    if not any(arg and Path(ROOT, arg.partition("::")[0]).exists() for arg in args):
+        args += [f"--folders={lane.folders}", f"--needing={lane.needing}"]
+        paths = _folders(lane.folders)
+        if lane.needing:
+            paths += [file for file in _files(args) if not file.startswith(tuple(paths))]
+        if not paths:
+            raise SetupError("it has no test to run")
+        args += paths
+    elif name.startswith("guest"):
+        _files(args)
+    args += [f"--junitxml={report}", "-p", "no:cacheprovider"]
+    status = lane.run(Command(["python", *PYTEST, "-q", *args], scratch, output, output))
+
+    counts = Counter()
+    if report.exists():
+        for case in ElementTree.parse(report).iter("testcase"):
+            tags = {child.tag for child in case}
+            failed, skipped = tags & {"failure", "error"}, "skipped" in tags
+            counts["failed" if failed else "skipped" if skipped else "passed"] += 1
+    if not counts["failed"] and (status or not counts["passed"]):
+        why = "ran no test" if status in (0, NO_TESTS) else f"ended with status {status}"
+        output.write(f"{name} {why}\n".encode())
+        counts["failed"] += 1
+    return counts
+
+
+def _folders(names: str) -> list[str]:
+    return [f"tests/{name}/" for name in names.split() if (ROOT / "tests" / name).exists()]
+
+
+def _files(args: list[str]) -> list[str]:
+    """The files that hold the chosen tests, so that a slow lane need not import the others.
+
+    Collecting also leaves pytest's rewritten bytecode, which the guests then find.
+    """
+    collect = [pythons.primary(), *PYTEST, *args, "--collect-only", "--verbosity=-1"]
+    # A file that cannot be imported fails in the lanes that run its whole folder.
+    lines = subprocess.run(collect, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
+    return sorted({line.partition("::")[0] for line in lines if re.match(r"tests\S+::", line)})

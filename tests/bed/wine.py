@@ -1,0 +1,75 @@
+"""Lanes that run Windows CPython on Wine, with or without the stand-in."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from tests.bed import pythons
+from tests.bed.cache import BED, ROOT, cached, call
+from tests.bed.process import Command, environment
+
+WINE = "/usr/lib/wine/wine64"
+SERVER = "/usr/lib/wine/wineserver"
+
+
+def run(command: Command, version: str = "3.11", *, standin: bool = False) -> int:
+    python = pythons.windows(version)
+    facts = {"windows", "wine", "jobs", "disposable"}
+    env = environment(facts | ({"standin", "limits"} if standin else set())) | {
+        "PYTHONPATH": windows_path(ROOT),
+        "WINEPATH": f"{windows_path(python.parent)};{windows_path(python.parent / 'Library/bin')}",
+    }
+    if standin:
+        env["PYTHONPATH"] += ";" + windows_path(BED / "site")
+        env["JOBCTL_STANDIN"] = windows_path(_standin())
+        env["JOBCTL_STANDIN_STATE"] = windows_path(command.scratch / "standin.state")
+    return run_program(command, command.with_python(python), env)
+
+
+def run_program(command: Command, args: list[str], env: dict[str, str]) -> int:
+    """Run on a Wine server of its own, so that runs share no job names and leave no process."""
+    template, prefix = _template(), command.scratch / "wine"
+    shutil.copytree(template, prefix, symlinks=True, ignore=shutil.ignore_patterns("drive_c"))
+    (prefix / "drive_c").symlink_to(template / "drive_c")
+    env = env | _environment(prefix)
+
+    def stop_server() -> None:
+        subprocess.run([SERVER, "-k9"], env=os.environ | env, stderr=subprocess.DEVNULL)
+
+    return command.run([WINE, *args], env, then=stop_server)
+
+
+def windows_path(path: Path) -> str:
+    return "Z:" + str(path).replace("/", "\\")
+
+
+def _environment(prefix: Path) -> dict[str, str]:
+    return {
+        "WINEPREFIX": str(prefix),
+        "WINEDEBUG": "-all",
+        # No offer to download Mono or Gecko, no desktop menu entries, no debugger after a crash.
+        "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
+        "DISPLAY": "",
+        "LC_ALL": "C.UTF-8",
+    }
+
+
+def _template() -> Path:
+    def build(prefix: Path) -> None:
+        env = _environment(prefix)
+        call(WINE, "wineboot", "--init", env=env)
+        call(WINE, "winecfg", "-v", "win10", env=env)
+        call(SERVER, "--wait", env=env)
+
+    return cached("wine-prefix", os.stat(WINE).st_mtime, build)
+
+
+def _standin() -> Path:
+    source = BED / "standin.c"
+
+    def build(folder: Path) -> None:
+        options = ["-shared", "-O2", "-Wall", "-Werror", "-o", folder / "standin.dll"]
+        call("x86_64-w64-mingw32-gcc", *options, source, "-lntdll")
+
+    return cached("standin", source.read_text(), build) / "standin.dll"

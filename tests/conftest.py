@@ -1,0 +1,95 @@
+import os
+import shlex
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.bed import cgroups
+from tests.lane import SLOW, has
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100 // SLOW,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+TESTS = Path(__file__).parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--folders", help="keep only the tests in these folders of tests/,")
+    parser.addoption("--needing", default="", help="and those that need one of these facts")
+
+
+def pytest_collection_modifyitems(config, items):
+    folders, needing = config.getoption("folders"), set(config.getoption("needing").split())
+    kept, dropped = [], []
+    for item in items:
+        facts = {fact for mark in item.iter_markers("needs") for fact in mark.args}
+        if unmet := sorted(fact for fact in facts if not has(fact)):
+            item.add_marker(pytest.mark.skip(reason=f"needs {', '.join(unmet)}"))
+        item.add_marker(pytest.mark.timeout(100 + 20 * SLOW))  # A test's own mark comes first.
+        wanted = folders is None or item.path.relative_to(TESTS).parts[0] in folders.split()
+        (kept if wanted or facts & needing else dropped).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+@pytest.fixture(scope="session")
+def lane_cgroups():
+    """The groups in which nobody but this run makes jobs."""
+    if has("guest"):
+        return [cgroups.MOUNT]
+    private = has("linux") and has("jobs") and "JOBCTL_TEST_FACTS" in os.environ
+    return cgroups.own() if private else []
+
+
+@pytest.fixture(autouse=True)
+def no_cgroup_is_left(lane_cgroups):
+    def jobs():
+        groups = (group for top in lane_cgroups for group in cgroups.beneath(top))
+        return {str(group) for group in groups if group.name.startswith("jobctl-")}
+
+    before = jobs()
+    yield
+    deadline = time.monotonic() + 5 * SLOW  # A dead owner's watchdog may still be at work.
+    while (left := jobs() - before) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not left, "the test left cgroups behind"
+
+
+@pytest.fixture
+def standin():
+    """The stand-in's controls (tests/bed/standin.py), reset before and after the test."""
+    if not has("standin"):
+        pytest.skip("needs standin")
+    from tests.bed import standin
+
+    standin.reset()
+    yield standin
+    standin.reset()
+
+
+@pytest.fixture
+def login():
+    """login(args, **options) is subprocess.run as an ordinary user, logged in under systemd.
+
+    The command starts in that user's home. Its output is captured as text.
+    """
+    if not has("systemd"):
+        pytest.skip("needs systemd")
+
+    def run(args, **options):
+        passed_on = [f"{name}={os.environ[name]}" for name in ("PATH", "PYTHONPATH")]
+        line = shlex.join(["exec", "env", *passed_on, *map(str, args)])
+        options = {"capture_output": True, "text": True} | options
+        return subprocess.run(["runuser", "--login", "tester", "--command", line], **options)
+
+    return run

@@ -1,0 +1,49 @@
+"""Facts about the lane that the tests run in. None of them comes from jobctl.
+
+A test skips on these, so a broken back end fails where it would otherwise have skipped.
+"""
+
+import os
+
+import pytest
+
+from tests.bed.native import host_facts
+
+KNOWN = {
+    "windows": "Windows CPython, on Wine too",
+    "linux": "Linux CPython",
+    "wine": "Wine, with or without the stand-in",
+    "standin": "Wine with the stand-in, which the `standin` fixture controls",
+    "jobs": "a Job can be made",
+    "limits": "limits are accepted and read back: enforcement, or the stand-in",
+    "enforcement": "a real kernel enforces limits",
+    "guest": "root in a QEMU guest, with swap, and ext4 on /mnt",
+    "v1": "cgroup v1",
+    "v2": "cgroup v2",
+    "systemd": "a guest under systemd, where the `login` fixture works",
+    "disposable": "a guest or Windows: jobs may be detached",
+    "primary": "the one lane with the packages of requirements-primary.txt",
+    "emulated": "a guest without KVM",
+}
+
+# tests/run.py states the facts. Under bare pytest they are this machine's.
+FACTS = frozenset(os.getenv("JOBCTL_TEST_FACTS", "").split() or host_facts())
+
+
+def has(fact: str) -> bool:
+    """Whether a fact holds here. "not wine" holds where "wine" does not."""
+    name = fact.removeprefix("not ")
+    if name not in KNOWN:
+        raise ValueError(f"unknown fact {name!r}; there are: {', '.join(KNOWN)}")
+    return (name in FACTS) == (name == fact)
+
+
+def needs(*facts: str) -> pytest.MarkDecorator:
+    """A mark that skips a test unless all the facts hold."""
+    for fact in facts:
+        has(fact)
+    return pytest.mark.needs(*facts)
+
+
+# Multiply deadlines by this.
+SLOW = 10 if has("emulated") else 3 if has("wine") or has("guest") else 1
