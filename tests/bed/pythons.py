@@ -35,6 +35,8 @@ def windows(version: str) -> Path:
         target = folder / "Lib" / "site-packages"
         wheels = ["--platform=win_amd64", f"--python-version={version}", "--only-binary=:all:"]
         _pip(_fetcher(), files, f"--target={target}", "--no-compile", *wheels)
+        # Wine 8 aborts in the WMI query that `platform` makes. It has a way round a missing one.
+        (folder / "DLLs" / "_wmi.pyd").unlink(missing_ok=True)
 
     return cached(f"windows-{version}", _contents(files), build) / "python.exe"
 
