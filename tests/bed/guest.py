@@ -28,7 +28,10 @@ QEMU = shlex.split(
 KVM = ["-accel", "kvm", "-cpu", "host"]
 # The oldest model that NumPy accepts. Newer instructions cost more to emulate than they save.
 EMULATION = ["-accel", "tcg", "-cpu", "Nehalem"]
-BOOT_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check"
+BOOT_OPTIONS = (
+    "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check"
+    " norandmaps"  # At random addresses, an emulator has to translate each new process afresh.
+)
 
 
 def run(command: Command, mode: str) -> int:

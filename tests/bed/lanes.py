@@ -31,11 +31,11 @@ LANES = {
     "native-3.14":   Lane(partial(native.run, version="3.14"),  COMPILER, PRODUCT),
     "native-3.14t":  Lane(partial(native.run, version="3.14t"), COMPILER, "core kernel"),
     "wine":          Lane(wine.run,                             WINE,     "values core kernel", "wine windows"),
-    "wine-3.14":     Lane(partial(wine.run, version="3.14"),    WINE,     "kernel", "wine"),
+    "wine-3.14":     Lane(partial(wine.run, version="3.14"),    WINE,     "values kernel", "wine"),
     "standin":       Lane(partial(wine.run, standin=True),      MINGW,    "core kernel cli monitor scheduler docs bed"),
     "standin-3.14":  Lane(partial(wine.run, version="3.14", standin=True), MINGW, "core kernel"),
     "layout":        Lane(native.run,                           f"{MINGW} gcc-mingw-w64-i686-win32", "layout"),
-    "guest-v2":      Lane(partial(guest.run, mode="v2"),        QEMU,     "core kernel", "guest disposable v2"),
+    "guest-v2":      Lane(partial(guest.run, mode="v2"),        QEMU,     "core kernel", "guest disposable v2 enforcement"),
     "guest-v1":      Lane(partial(guest.run, mode="v1"),        QEMU,     "", "guest disposable v1"),
     "guest-systemd": Lane(partial(guest.run, mode="systemd"),   SYSTEMD,  "", "systemd"),
 }

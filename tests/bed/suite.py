@@ -44,7 +44,7 @@ def test(name: str, pytest_args: list[str], scratch: Path, output: BinaryIO) -> 
     """Run a lane's tests, or those that `pytest_args` gives the paths of."""
     lane, report = LANES[name], scratch / "report.xml"
     args = list(pytest_args)
-    if not any(arg and Path(ROOT, arg.partition("::")[0]).exists() for arg in args):
+    if not any(re.search(r"^(\./)?tests\b|\.py(::|$)", arg) for arg in args):
         args += [f"--folders={lane.folders}", f"--needing={lane.needing}"]
         paths = _folders(lane.folders)
         if lane.needing:
@@ -54,8 +54,8 @@ def test(name: str, pytest_args: list[str], scratch: Path, output: BinaryIO) -> 
         args += paths
     elif name.startswith("guest"):
         _files(args)
-    args += [f"--junitxml={report}", "-p", "no:cacheprovider"]
-    status = lane.run(Command(["python", *PYTEST, "-q", *args], scratch, output, output))
+    args = ["-q", "--color=no", "-p", "no:cacheprovider", f"--junitxml={report}", *args]
+    status = lane.run(Command(["python", *PYTEST, *args], scratch, output, output))
 
     counts = Counter()
     if report.exists():

@@ -35,7 +35,7 @@ def run_program(command: Command, args: list[str], env: dict[str, str]) -> int:
     env = env | _environment(prefix)
 
     def stop_server() -> None:
-        subprocess.run([SERVER, "-k9"], env=os.environ | env, stderr=subprocess.DEVNULL)
+        subprocess.run([SERVER, "--kill"], env=os.environ | env, stderr=subprocess.DEVNULL)
 
     return command.run([WINE, *args], env, then=stop_server)
 
