@@ -1,0 +1,44 @@
+"""Cap, measure and end whole process trees, with Windows Job Objects and Linux cgroups."""
+
+from ._core.host import capabilities, host_capacity, list_jobs
+from ._core.job import Job
+from ._core.self_limit import SelfLimit, limit_self
+from ._core.shorthand import run, run_async
+from ._core.watcher import Event, Watcher
+from ._values.accounting import Accounting
+from ._values.errors import (
+    LimitExceededError,
+    QuantityError,
+    UnenforcedLimitWarning,
+    UnsupportedError,
+)
+from ._values.quantity import Quantity
+from ._values.records import Capability, IoUsage, Limits, MemoryUsage, ProcessUsage
+from ._values.resources import Resources
+from ._values.result import RunResult
+
+__all__ = [
+    "Accounting",
+    "Capability",
+    "Event",
+    "IoUsage",
+    "Job",
+    "LimitExceededError",
+    "Limits",
+    "MemoryUsage",
+    "ProcessUsage",
+    "Quantity",
+    "QuantityError",
+    "Resources",
+    "RunResult",
+    "SelfLimit",
+    "UnenforcedLimitWarning",
+    "UnsupportedError",
+    "Watcher",
+    "capabilities",
+    "host_capacity",
+    "limit_self",
+    "list_jobs",
+    "run",
+    "run_async",
+]

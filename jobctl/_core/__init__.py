@@ -1,0 +1,1 @@
+"""Jobs, runs, events and pools: written once, for any kernel."""

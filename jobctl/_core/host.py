@@ -1,0 +1,55 @@
+"""Questions about this host: its jobs, what it has, and what it can enforce."""
+
+from __future__ import annotations
+
+from .._kernel import system
+from .._kernel.common import CORE, unsupported
+from .._values.quantity import from_nanos
+from .._values.records import Capability
+from . import arguments
+from .job import Job
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+    from .._values.quantity import Quantity
+
+
+def list_jobs() -> list[str]:
+    """The names that ``Job.open`` would find."""
+    return sorted(filter(arguments.is_name, system().list_names()))
+
+
+def host_capacity() -> Mapping[str, Quantity]:
+    """The "cpu" and "memory" that this process can hand out, given the limits on it."""
+    nanocores, size = system().capacity()
+    return {"cpu": from_nanos(nanocores), "memory": from_nanos(size * 10**9, binary=True)}
+
+
+def _try_io(job: Job) -> None:
+    if job.query_io().read_bytes is None:
+        raise unsupported("measure I/O", system().NO_IO_REASON)
+
+
+_TRIALS: dict[str, Callable[[Job], None]] = {
+    "cpu_limit": lambda job: job._group.controls.set_cpu(CORE // 2),
+    "memory_limit": lambda job: job._group.controls.set_memory(64 << 20),
+    "pid_limit": lambda job: job._group.controls.set_max_pids(8),
+    "cpu_weight": lambda job: job._group.controls.set_cpu_weight(CORE // 2),
+    "io_usage": _try_io,
+}
+
+
+def capabilities() -> Mapping[str, Capability]:
+    """What jobs can do here, found by trying each thing on an empty one."""
+    found = {}
+    for name, trial in _TRIALS.items():
+        try:
+            with Job() as job:
+                trial(job)
+        except OSError as error:
+            found[name] = Capability(available=False, reason=str(error))
+        else:
+            found[name] = Capability(available=True)
+    return found

@@ -1,0 +1,105 @@
+"""Applying limits and requests, and keeping an honest list of those that are not in effect."""
+
+from __future__ import annotations
+
+from .._kernel import system
+from .._kernel.common import CORE, unsupported
+from .._values.errors import UnsupportedError
+from .._values.quantity import from_nanos, nanos
+from .._values.records import Limits
+from . import arguments
+from .guards import warn_unenforced
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from .._kernel.protocol import Controls
+    from .._values.resources import Resources
+
+
+class Limiter:
+    def __init__(self, controls: Controls, best_effort: bool) -> None:
+        self._controls = controls
+        self._cpu_request = 0
+        self.best_effort = best_effort
+        self.unenforced: frozenset[str] = frozenset()
+
+    def read(self) -> Limits:
+        cpu, memory = self._controls.cpu(), self._controls.memory()
+        return Limits(
+            cpu=None if cpu is None else from_nanos(cpu),
+            memory=None if memory is None else from_nanos(memory * 10**9, binary=True),
+            max_pids=self._controls.max_pids(),
+        )
+
+    def set_cpu(self, nanocores: int | None) -> None:
+        if nanocores is not None and nanocores > (cores := system().processor_count()) * CORE:
+            warn_unenforced(
+                f"a CPU limit of {from_nanos(nanocores)} cores is more than this machine's "
+                f"{cores}, so the job gets the whole machine. The unit is cores, not percent: "
+                "half of one is 0.5 or '500m'."
+            )
+            nanocores = cores * CORE
+        self._limit("limits.cpu", lambda: self._controls.set_cpu(nanocores))
+        self._request_cpu()  # On Windows the cap and the weight take turns.
+
+    def set_memory(self, size: int | None) -> None:
+        self._limit("limits.memory", lambda: self._controls.set_memory(size))
+
+    def set_max_pids(self, count: int | None) -> None:
+        self._limit("max_pids", lambda: self._controls.set_max_pids(count))
+
+    def apply_the_rest(self, resources: Resources) -> None:
+        """All of a ``resources`` block but its CPU and memory limits."""
+        for name, amount in resources.limits.items():
+            if amount and name not in ("cpu", "memory"):
+                reason = "a job limits only cpu and memory."
+                self._refuse(f"limits.{name}", unsupported(f"limit {name}", reason))
+        for name, amount in resources.requests.items():
+            if not amount:
+                continue
+            if name == "cpu":
+                self._cpu_request = nanos(amount)
+                self._request_cpu()
+            elif name == "memory":
+                size = min(amount.value, system().MAX_MEMORY)
+                self._hint("requests.memory", self._controls.set_soft_memory, size)
+            else:
+                self.unenforced |= {f"requests.{name}"}
+
+    def _request_cpu(self) -> None:
+        if self._cpu_request:
+            self._hint("requests.cpu", self._controls.set_cpu_weight, self._cpu_request)
+
+    def _hint(self, name: str, apply: Callable[[int], None], amount: int) -> None:
+        try:
+            apply(amount)
+        except OSError:
+            self.unenforced |= {name}
+        else:
+            self.unenforced -= {name}
+
+    def _limit(self, name: str, apply: Callable[[], None]) -> None:
+        try:
+            apply()
+        except UnsupportedError as error:
+            self._refuse(name, error)
+        else:
+            self.unenforced -= {name}
+
+    def _refuse(self, name: str, error: UnsupportedError) -> None:
+        if not self.best_effort:
+            error.strerror = f"{error.strerror} To run without it, pass best_effort=True."
+            error.args = (error.errno, error.strerror, *error.args[2:])
+            raise error
+        self.unenforced |= {name}
+        warn_unenforced(f"{name} is not enforced: {error}")
+
+
+def limits_of(resources: Resources) -> tuple[int | None, int | None]:
+    """Nanocores and bytes. As in Kubernetes, a limit of 0 means none."""
+    return (
+        arguments.nanocores(resources.limits.get("cpu") or None),
+        arguments.memory_bytes(resources.limits.get("memory") or None),
+    )

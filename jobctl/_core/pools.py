@@ -1,0 +1,139 @@
+"""multiprocessing and ``ProcessPoolExecutor``, with their workers in a job."""
+
+import contextlib
+import math
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.context import BaseContext, DefaultContext
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar, cast
+
+from .._kernel import system
+from .job import Job
+from .running import explain_oom
+
+T = TypeVar("T")
+
+
+class Worker(BaseProcess):
+    """Each context has a subclass of its own, which knows the job."""
+
+    _job: Job
+    _start_method: str
+
+    def _Popen(self, process: BaseProcess) -> Any:
+        self._job._check_open()
+        return system().start_worker(self._start_method, process, self._assign)
+
+    def _assign(self, process: int, *, children: bool) -> None:
+        try:
+            self._job.assign(process, children=children)
+        except ProcessLookupError:
+            pass  # It died at birth, which multiprocessing will notice.
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.kill(process, signal.SIGTERM)
+            raise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The child can import neither the context's own subclass nor its job.
+        cls = Worker if "_job" in vars(type(self)) else type(self)
+        return object.__new__, (cls,), {**vars(self), "_start_method": self._start_method}
+
+    def _after_fork(self) -> None:
+        if self._start_method != "spawn":  # As in the standard classes.
+            super()._after_fork()  # type: ignore[misc]
+
+
+class Context(BaseContext):
+    def __init__(self, job: Job, method: str) -> None:
+        self._job, self._name = job, method
+        self.Process = type("Process", (Worker,), {"_job": job, "_start_method": method})
+
+    def get_context(self, method: str | None = None) -> Any:
+        # The standard one would hand back a context without the job.
+        return self if method in (None, self._name) else context(self._job, method)
+
+
+def context(job: Job, method: str | None) -> DefaultContext:
+    # Asking multiprocessing for its default would fix that for the whole program.
+    default = multiprocessing.get_start_method(allow_none=True)
+    method = method or default or multiprocessing.get_all_start_methods()[0]
+    multiprocessing.get_context(method)  # Refuses one that this system lacks.
+    return cast(DefaultContext, Context(job, method))
+
+
+class _Blame:
+    """Adds the memory limit to a ``BrokenProcessPool``, if the job meets it from now on."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ooms_before = job.oom_events or 0
+
+    def explain(self, error: BaseException | None) -> None:
+        job = self._job
+        if isinstance(error, BrokenProcessPool) and (job.oom_events or 0) > self._ooms_before:
+            limit = None
+            with contextlib.suppress(ValueError, OSError):
+                limit = job.query_memory().limit_bytes
+            error.args = (f"The pool's workers {explain_oom(limit)}",)
+
+
+class _Future(Future[T]):
+    """Explains when it is read: the pool's own thread may fail it before ``submit`` returns."""
+
+    _blame: _Blame
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self._blame.explain(error)
+        return error
+
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            return super().result(timeout)
+        except BrokenProcessPool as error:
+            self._blame.explain(error)
+            raise
+
+
+class Executor(ProcessPoolExecutor):
+    def __init__(
+        self,
+        job: Job,
+        max_workers: int | None,
+        like: BaseContext | None,
+        initializer: Callable[..., object] | None,
+        initargs: tuple[Any, ...],
+        max_tasks_per_child: int | None,
+    ) -> None:
+        if max_workers is None:
+            cores = min(float(job.limits.cpu or math.inf), system().capacity()[0] / 1e9)
+            max_workers = min(math.ceil(cores), system().MAX_WORKERS)
+        method: str | None
+        if like is not None:
+            method = like.get_start_method()
+        else:  # As in the standard library: replacing workers is not safe with "fork".
+            method = None if max_tasks_per_child is None else "spawn"
+        self._blame = _Blame(job)
+        super().__init__(
+            max_workers,
+            context(job, method),
+            initializer,
+            initargs,
+            max_tasks_per_child=max_tasks_per_child,
+        )
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        try:
+            future = super().submit(fn, *args, **kwargs)
+        except BrokenProcessPool as error:
+            self._blame.explain(error)
+            raise
+        vars(future)["_blame"] = self._blame
+        future.__class__ = _Future
+        return future

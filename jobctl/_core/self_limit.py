@@ -1,0 +1,75 @@
+"""Capping the current process and what it starts from now on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+
+from .._kernel.forks import after_fork
+from . import arguments
+from .guards import uninterrupted
+from .job import Job
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .._values.quantity import Amount
+    from .._values.records import Limits
+
+_lock = threading.RLock()
+_job: Job | None = None
+
+
+class SelfLimit:
+    """What ``limit_self`` returns. Leaving a ``with`` on it restores the limits from before."""
+
+    def __init__(self, job: Job, before: Limits) -> None:
+        self._job, self._before = job, before
+
+    @property
+    def job(self) -> Job:
+        """The job that this process is in."""
+        return self._job
+
+    def __enter__(self) -> Job:
+        return self._job
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            if not self._job.closed:
+                _replace(self._job, self._before.cpu, self._before.memory)
+
+    def __repr__(self) -> str:
+        if self._job.closed:
+            return "<jobctl.SelfLimit, lifted>"
+        limits = self._job.limits
+        return f"<jobctl.SelfLimit cpu={limits.cpu} memory={limits.memory}>"
+
+
+def limit_self(
+    *, cpu: Amount | None = None, memory: Amount | None = None, best_effort: bool = False
+) -> SelfLimit:
+    """Cap this process and what it starts afterwards. Each call replaces the last one's limits."""
+    global _job
+    arguments.nanocores(cpu), arguments.memory_bytes(memory)  # A mistake must change nothing.
+    with uninterrupted(), _lock, contextlib.ExitStack() as undo:
+        if _job is None or _job.closed:
+            _job = undo.enter_context(Job(on_oom="continue"))
+            _job.assign(os.getpid())
+        _job._limiter.best_effort = best_effort
+        before = _job.limits
+        undo.callback(_job.set_cpu_rate, before.cpu)
+        _replace(_job, cpu, memory)
+        undo.pop_all()
+        return SelfLimit(_job, before)
+
+
+def _replace(job: Job, cpu: Amount | None, memory: Amount | None) -> None:
+    job.set_cpu_rate(cpu)
+    job.set_memory_limit(memory)
+
+
+@after_fork
+def _forget_job() -> None:
+    global _job, _lock
+    _job, _lock = None, threading.RLock()  # A child's limits nest inside its parent's.

@@ -1,0 +1,47 @@
+"""Running one command in a job of its own."""
+
+from __future__ import annotations
+
+from .job import Job
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any, Literal
+
+    from .._values.quantity import Amount
+    from .._values.resources import Resources
+    from .._values.result import RunResult
+    from .job import Command
+
+
+def run(
+    args: Command,
+    *,
+    cpu: Amount | None = None,
+    memory: Amount | None = None,
+    resources: Resources | Mapping[str, Any] | None = None,
+    max_pids: int | None = None,
+    name: str | None = None,
+    on_oom: Literal["kill", "continue"] = "kill",
+    best_effort: bool = False,
+    **options: Any,
+) -> RunResult:
+    """Run a command under limits. Takes the arguments of ``Job`` and of ``Job.run``."""
+    with Job(
+        cpu=cpu,
+        memory=memory,
+        resources=resources,
+        max_pids=max_pids,
+        name=name,
+        on_oom=on_oom,
+        best_effort=best_effort,
+    ) as job:
+        return job.run(args, **options)
+
+
+async def run_async(args: Command, **options: Any) -> RunResult:
+    """``run``, on any asyncio loop. Cancelling it ends the tree."""
+    for_job = {key: options.pop(key) for key in run.__kwdefaults__ or () if key in options}
+    with Job(**for_job) as job:
+        return await job.run_async(args, **options)

@@ -1,0 +1,151 @@
+"""``Watcher``: the events of any number of jobs, blocking or async."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections import deque
+
+from .._values.records import Record
+from . import arguments
+from .guards import WAIT_SLICE
+from .job import Job
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Self
+
+    from .tracker import Listener
+
+_MOST_PROCESS_EVENTS = 10_000
+
+
+class Event(Record):
+    """Something that happened in a job, at ``time.time()``. ``pid`` is ``None`` if not known."""
+
+    kind: str
+    job: Job
+    pid: int | None
+    time: float
+
+
+class Watcher:
+    """Collects its jobs' events until they are read. Iterating ends only when it is closed.
+
+    Of unread "started" and "exited" events it keeps the latest 10,000. It drops no others.
+    """
+
+    def __init__(self, *jobs: Job) -> None:
+        self._changed = threading.Condition()
+        self._listeners: dict[Job, Listener] = {}
+        # Two queues, so that dropping costs nothing. The numbers give the order across them.
+        self._count = 0
+        self._kept: deque[tuple[int, Event]] = deque()
+        self._droppable: deque[tuple[int, Event]] = deque(maxlen=_MOST_PROCESS_EVENTS)
+        self._bells: set[Callable[[], None]] = set()
+        self._closed = False
+        try:
+            for job in jobs:
+                self.add(job)
+        except BaseException:
+            self.close()
+            raise
+
+    def add(self, job: Job) -> None:
+        """Watch a job. One whose last process has already gone reports "empty" at once."""
+        if not isinstance(job, Job):
+            raise TypeError(f"a Watcher watches jobs, not {job!r}")
+        listener = functools.partial(self._hear, job)
+        with self._changed:
+            if self._closed:
+                raise ValueError("the watcher is closed")
+            if self._listeners.setdefault(job, listener) is not listener:
+                return
+        try:
+            job._listen(listener)
+        except BaseException:
+            self.remove(job)
+            raise
+        if self._listeners.get(job) is not listener:  # Another thread removed it meanwhile.
+            job._unlisten(listener)
+
+    def remove(self, job: Job) -> None:
+        """Stop watching a job, as closing it also does. Its unread events stay."""
+        with self._changed:
+            listener = self._listeners.pop(job, None)
+        if listener:
+            job._unlisten(listener)
+
+    def close(self) -> None:
+        """Stop watching. Readers get the events that are still unread, and then stop."""
+        with self._changed:
+            self._closed = True
+            jobs = list(self._listeners)
+            self._ring()
+        for job in jobs:
+            self.remove(job)
+
+    def get(self, timeout: float | None = None) -> Event | None:
+        """The next event, or ``None`` at the timeout or once the watcher is closed and read."""
+        deadline = time.monotonic() + arguments.seconds("timeout", timeout)
+        with self._changed:
+            while not (self._kept or self._droppable):
+                if self._closed or (left := deadline - time.monotonic()) <= 0:
+                    return None
+                self._changed.wait(min(left, WAIT_SLICE))
+            queues = filter(None, (self._kept, self._droppable))
+            return min(queues, key=lambda queue: queue[0][0]).popleft()[1]
+
+    def _hear(self, job: Job, kind: str, pid: int | None) -> None:
+        with self._changed:
+            if kind == "closed":
+                self._listeners.pop(job, None)
+            elif not self._closed:
+                self._count += 1
+                queue = self._droppable if kind in ("started", "exited") else self._kept
+                queue.append((self._count, Event(kind=kind, job=job, pid=pid, time=time.time())))
+                self._ring()
+
+    def _ring(self) -> None:
+        self._changed.notify_all()
+        while self._bells:
+            self._bells.pop()()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        if (event := self.get()) is None:
+            raise StopIteration
+        return event
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        import asyncio
+
+        from .aio import from_any_thread
+
+        while True:
+            rung = asyncio.Event()
+            bell = from_any_thread(rung.set)
+            with self._changed:
+                if event := self.get(0):
+                    return event
+                if self._closed:
+                    raise StopAsyncIteration
+                self._bells.add(bell)
+            try:
+                await rung.wait()
+            finally:
+                with self._changed:
+                    self._bells.discard(bell)

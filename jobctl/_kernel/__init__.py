@@ -1,0 +1,38 @@
+"""The only code that knows an operating system. ``protocol`` is what each one provides."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import sys
+
+from .._values.errors import UnsupportedError
+from .forks import no_fork
+
+if sys.platform == "win32":
+    from .windows.meter import Meter
+elif sys.platform == "linux":
+    from .linux.meter import Meter
+else:
+    Meter = object
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .protocol import System
+
+__all__ = ["Meter", "system"]
+
+
+@functools.cache
+def system() -> System:
+    """This kernel's back end, loaded on first use to keep ``import jobctl`` quick."""
+    with no_fork:  # A child forked in mid-import would wait for the module's lock for ever.
+        if sys.platform == "win32":
+            from .windows import backend
+        elif sys.platform == "linux":
+            from .linux import backend
+        else:
+            raise UnsupportedError(
+                errno.ENOSYS, f"jobs need Windows or Linux, and this is {sys.platform}"
+            )
+    return backend

@@ -1,0 +1,85 @@
+"""Small pieces that both kernels need."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+
+from .._values.errors import UnsupportedError
+from .._values.quantity import from_nanos
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Mapping
+    from subprocess import Popen
+    from typing import Any
+
+CORE = 10**9
+
+
+def format_bytes(size: int) -> str:
+    return str(from_nanos(size * 10**9, binary=True))
+
+
+def unsupported(action: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(errno.ENOTSUP, f"cannot {action}: {reason}")
+
+
+def memory_is_held(size: int) -> OSError:
+    return OSError(
+        errno.EBUSY,
+        f"cannot set the memory limit to {format_bytes(size)}: "
+        "the job holds more than that, and cannot give it back",
+    )
+
+
+def job_is_full(limit: int) -> OSError:
+    return OSError(errno.EAGAIN, f"the job has no room for another process: max_pids is {limit}")
+
+
+def name_is_taken(name: str | None) -> OSError:
+    return OSError(errno.EEXIST, f"the job name {name!r} is taken")
+
+
+def no_such_job(name: str) -> OSError:
+    return OSError(errno.ENOENT, f"there is no job named {name!r}")
+
+
+def no_such_process(pid: int) -> OSError:
+    return OSError(errno.ESRCH, f"process {pid} does not exist, or has exited")
+
+
+def attempts(patience: float) -> Iterator[None]:
+    """Yield at once, and then after growing pauses until ``patience`` has run out."""
+    deadline = time.monotonic() + patience
+    pause = 0.0002
+    yield
+    while (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(pause, left))
+        pause = min(pause * 1.5, 0.02)
+        yield
+
+
+def descendants(root: int, parents: Mapping[int, int]) -> list[int]:
+    """Those below ``root``, nearest first. The caller's own branch is never taken along."""
+    children: dict[int, list[int]] = {}
+    for pid, parent in parents.items():
+        if pid not in (root, os.getpid()):
+            children.setdefault(parent, []).append(pid)
+    found = [root]
+    for pid in found:
+        found += children.get(pid, ())
+    return found[1:]
+
+
+def close_pipes(process: Popen[Any]) -> None:
+    for pipe in (process.stdin, process.stdout, process.stderr):
+        if pipe:
+            pipe.close()
+
+
+def output_pipes(process: Popen[Any]) -> dict[int, str]:
+    """The names of a command's output pipes, by descriptor."""
+    pipes = {"stdout": process.stdout, "stderr": process.stderr}
+    return {pipe.fileno(): name for name, pipe in pipes.items() if pipe}

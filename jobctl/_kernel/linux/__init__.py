@@ -1,0 +1,1 @@
+"""Linux cgroups, v2 and v1."""

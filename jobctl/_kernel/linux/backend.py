@@ -1,0 +1,64 @@
+"""Linux, as ``protocol.System``."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+assert sys.platform == "linux"
+
+from ..common import CORE
+from . import hierarchy, registry, v1
+from .group import create_group as create_group
+from .group import open_group as open_group
+from .port import port as port
+from .pump import Pump
+from .registry import list_names as list_names
+from .tree import PAGE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+    from subprocess import Popen
+    from typing import Any
+
+    from ..protocol import Assign
+
+MAX_MEMORY = v1.UNLIMITED - 1
+MAX_WORKERS = sys.maxsize
+NAME_PREFIXES: tuple[str, ...] = ()
+MEMORY_MEASURE = "Linux counts RAM plus swap."
+NO_IO_REASON = (
+    "the job has no io controller. It needs cgroup v2, and under systemd a scope or service that "
+    "root has delegated."
+)
+
+_SENT_TO_END = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def processor_count() -> int:
+    return os.sysconf("SC_NPROCESSORS_ONLN")
+
+
+def capacity() -> tuple[int, int]:
+    own, tree = hierarchy.groups_of("self"), registry.tree_class()
+    cpu = [len(os.sched_getaffinity(0)) * CORE, *tree.limits_on(own, "cpu").values()]
+    memory = [os.sysconf("SC_PHYS_PAGES") * PAGE, *tree.limits_on(own, "memory").values()]
+    return min(cpu), min(memory)
+
+
+def exit_reason(returncode: int) -> str:
+    if returncode >= 0:
+        return "exited"
+    return "killed" if -returncode in _SENT_TO_END else "crashed"
+
+
+def pump(process: Popen[Any], data: bytes) -> Pump:
+    return Pump(process, data)
+
+
+def start_worker(method: str, process: BaseProcess, assign: Assign) -> Any:
+    from . import workers
+
+    return workers.start(method, process, lambda pid: assign(pid, children=False))

@@ -1,0 +1,114 @@
+"""One cgroup directory."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+
+assert sys.platform == "linux"
+
+from . import files
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+PREFIX = "jobctl-"
+LEAF = "jobctl.leaf"
+
+
+class if_present:
+    """Suppresses the errors that mean a file, or its whole group, is not there."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ENODEV)
+
+
+class Cgroup:
+    """Known by its inode as well as its path, since a later job may be given the same name."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.inode = os.stat(path).st_ino
+
+    def exists(self) -> bool:
+        try:
+            return os.stat(self.path).st_ino == self.inode
+        except FileNotFoundError:
+            return False
+
+    def file(self, name: str) -> str:
+        if not self.exists():
+            raise OSError(errno.ENODEV, "the job's cgroup has been removed", self.path)
+        return f"{self.path}/{name}"
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.file(name))
+
+    def read(self, name: str) -> str:
+        return files.read(self.file(name)).strip()
+
+    def write(self, name: str, value: object) -> None:
+        files.write(self.file(name), value)
+
+    def number(self, name: str) -> int | None:
+        """``None`` for "max", and for a file that this kernel lacks."""
+        try:
+            text = self.read(name)
+        except FileNotFoundError:
+            return None
+        return None if text == "max" else int(text)
+
+    def counters(self, name: str) -> dict[str, int]:
+        try:
+            return files.counters(self.read(name))
+        except FileNotFoundError:
+            return {}
+
+    def ancestors(self) -> Iterator[Cgroup]:
+        """Those above this one, as far up as is mounted."""
+        path = self.path
+        while os.path.exists(f"{(path := os.path.dirname(path))}/cgroup.procs"):
+            yield Cgroup(path)
+
+    def subtree(self) -> list[Cgroup]:
+        """This group and those below it, parents first. Empty once it has been removed."""
+        found = []
+        if self.exists():
+            for path in walk(self.path):
+                with if_present():
+                    found.append(self if path == self.path else Cgroup(path))
+        return found
+
+    def pids(self) -> set[int]:
+        found: set[int] = set()
+        for path in walk(self.path) if self.exists() else ():
+            try:
+                with if_present():
+                    found.update(map(int, files.read(f"{path}/cgroup.procs").split()))
+            except OSError as error:
+                if error.errno != errno.ENOTSUP:  # A threaded group's are listed in its parent.
+                    raise
+        return found - {0}  # 0 stands for a process that our pid namespace cannot see.
+
+    def remove(self) -> None:
+        for path in reversed(walk(self.path)) if self.exists() else ():
+            with if_present():
+                os.rmdir(path)
+
+
+def walk(top: str) -> list[str]:
+    """A directory and those below it, parents first."""
+    found = [top]
+    for path in found:
+        with if_present(), contextlib.suppress(PermissionError):
+            # The link count tells a leaf for a tenth of the price of listing its control files.
+            if os.stat(path).st_nlink > 2:
+                with os.scandir(path) as entries:
+                    found += [entry.path for entry in entries if entry.is_dir()]
+    return found

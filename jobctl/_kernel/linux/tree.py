@@ -1,0 +1,207 @@
+"""A job's cgroups, as far as both versions agree: members, the pid limit, and ending."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import errno
+import os
+import signal
+import sys
+
+assert sys.platform == "linux"
+
+from ..common import CORE, attempts, unsupported
+from . import hierarchy, placement
+from .cgroup import Cgroup, if_present
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..._values.records import IoUsage, MemoryUsage
+
+PAGE = os.sysconf("SC_PAGE_SIZE")
+PERIOD_US = 100_000
+_LEAST_QUOTA_US = 1000
+
+
+class Tree(abc.ABC):
+    """``groups`` has a directory for each controller. The first is the job's home."""
+
+    def __init__(self, groups: dict[str, Cgroup]) -> None:
+        self.groups = groups
+        self.directories = list({group.path: group for group in groups.values()}.values())
+        self.home = self.directories[0]
+
+    @staticmethod
+    @abc.abstractmethod
+    def cpu_of(group: Cgroup) -> int | None: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def memory_of(group: Cgroup) -> int | None: ...
+
+    @classmethod
+    def limits_on(cls, own: dict[str, str], controller: str) -> dict[str, int]:
+        """The CPU or memory limits that bind a process in the groups ``own``, by directory."""
+        if (path := own.get(controller) or own.get(hierarchy.UNIFIED)) is None:
+            return {}
+        limit_of = cls.cpu_of if controller == "cpu" else cls.memory_of
+        limits = {
+            group.path: limit_of(group) for group in (Cgroup(path), *Cgroup(path).ancestors())
+        }
+        return {path: limit for path, limit in limits.items() if limit is not None}
+
+    @abc.abstractmethod
+    def controller(self, name: str) -> Cgroup | None: ...
+
+    @abc.abstractmethod
+    def set_cpu(self, nanocores: int | None) -> None: ...
+
+    @abc.abstractmethod
+    def set_memory(self, size: int | None) -> None: ...
+
+    @abc.abstractmethod
+    def set_cpu_weight(self, nanocores: int) -> None: ...
+
+    @abc.abstractmethod
+    def set_soft_memory(self, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def set_oom_kill(self, whole_tree: bool) -> None: ...
+
+    @abc.abstractmethod
+    def query_memory(self) -> MemoryUsage: ...
+
+    @abc.abstractmethod
+    def query_io(self) -> IoUsage: ...
+
+    @abc.abstractmethod
+    def accounting_files(self) -> list[str]:
+        """What the meter reads, in its order."""
+
+    @abc.abstractmethod
+    def rooms(self) -> dict[str, str]:
+        """The directory that members live in, by hierarchy."""
+
+    @abc.abstractmethod
+    def doors(self) -> list[str]:
+        """The files to which a process with one thread writes "0" to join."""
+
+    @abc.abstractmethod
+    def _uncapped(self) -> list[tuple[Cgroup, str, str]]:
+        """Each CPU quota file in the subtree, with the value that lifts it."""
+
+    def cpu(self) -> int | None:
+        group = self.controller("cpu")
+        return self.cpu_of(group) if group else None
+
+    def memory(self) -> int | None:
+        group = self.controller("memory")
+        return self.memory_of(group) if group else None
+
+    def max_pids(self) -> int | None:
+        group = self.controller("pids")
+        return group.number("pids.max") if group else None
+
+    def set_max_pids(self, count: int | None) -> None:
+        if count is not None or self.controller("pids"):
+            self._set("cap processes", "pids", {"pids.max": count or "max"})
+
+    def _require(self, action: str, controller: str) -> Cgroup:
+        if (group := self.controller(controller)) is None:
+            base = os.path.dirname(self.home.path)
+            reason = f"the {controller} controller is not ours to use from {base}."
+            raise unsupported(action, f"{reason} {placement.cure()}")
+        return group
+
+    def _set(self, action: str, controller: str, values: dict[str, object]) -> None:
+        """Write files in order and read each back. If one fails, put the earlier ones back."""
+        group = self._require(action, controller)
+        with contextlib.ExitStack() as undo:
+            for name, value in values.items():
+                if not group.has(name):
+                    raise unsupported(action, f"this kernel was built without {name}.")
+                if (before := group.read(name)) == str(value):
+                    continue
+                group.write(name, value)
+                undo.callback(group.write, name, before)
+                if group.read(name) != str(value):
+                    raise unsupported(action, f"the kernel accepted {name} but did not keep it.")
+            undo.pop_all()
+
+    def pids(self) -> list[int]:
+        return sorted(self.home.pids())
+
+    def kill(self, patience: float) -> list[int]:
+        """End every member but the caller. Returns those still there after ``patience``."""
+        with contextlib.ExitStack() as undo:
+            struck = False
+            for _ in attempts(patience):
+                # Every hierarchy: someone may have moved a member out of one, or removed it.
+                members = set().union(*(group.pids() for group in self.directories))
+                others = sorted(members - {os.getpid()})
+                spare_caller = len(others) < len(members)
+                if not others and (spare_caller or not self._is_populated()):
+                    break
+                if spare_caller or not self._kill_at_once():
+                    if not (struck or spare_caller) and (pids := self.groups.get("pids")):
+                        _override(undo, pids, "pids.max", "0")  # Or they could outrun us.
+                    for pid in others:
+                        with contextlib.suppress(ProcessLookupError, PermissionError):
+                            os.kill(pid, signal.SIGKILL)
+                if not (struck or spare_caller):
+                    # Dying takes CPU: seconds of waiting, under a small cap.
+                    for group, name, value in self._uncapped():
+                        _override(undo, group, name, value)
+                struck = True
+        return others
+
+    def _kill_at_once(self) -> bool:
+        return False
+
+    def _is_populated(self) -> bool:
+        """Whether members that are no longer listed are still on their way out."""
+        return False
+
+    def remove(self, patience: float) -> None:
+        """The home goes last, so that whoever finds a leftover can find all of it."""
+        for group in reversed(self.directories):
+            _retry_while_busy(group.remove, patience)
+
+    def destroy(self, patience: float) -> list[int]:
+        survivors = self.kill(patience)
+        if not survivors:
+            self.remove(patience)
+        return survivors
+
+
+def quota_us(nanocores: int) -> int:
+    return max(nanocores * PERIOD_US // CORE, _LEAST_QUOTA_US)
+
+
+def whole_pages(size: int) -> int:
+    return size - size % PAGE
+
+
+def _override(undo: contextlib.ExitStack, group: Cgroup, name: str, value: str) -> None:
+    def restore() -> None:
+        with if_present():
+            group.write(name, before)
+
+    with if_present(), contextlib.suppress(PermissionError):
+        # Equal means that there is no limit, or that another killer will put it back.
+        if (before := group.read(name)).split()[0] != value:
+            group.write(name, value)
+            undo.callback(restore)
+
+
+def _retry_while_busy(action: Callable[[], None], patience: float) -> None:
+    for _ in attempts(patience):
+        try:
+            return action()
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+    return action()

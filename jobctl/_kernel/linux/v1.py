@@ -1,0 +1,123 @@
+"""Limits and usage on cgroup v1."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+
+assert sys.platform == "linux"
+
+from ..._values.records import IoUsage, MemoryUsage
+from ..common import CORE, memory_is_held
+from .cgroup import Cgroup, if_present
+from .tree import PERIOD_US, Tree, quota_us, whole_pages
+
+UNLIMITED = whole_pages(2**63 - 1)
+_QUOTA = "cpu.cfs_quota_us"
+_RAM = "memory.limit_in_bytes"
+_RAM_AND_SWAP = "memory.memsw.limit_in_bytes"
+
+
+def _limit(size: int | None) -> int | None:
+    return None if size is None or size >= UNLIMITED else size
+
+
+class TreeV1(Tree):
+    """One flat group in each controller's hierarchy."""
+
+    @staticmethod
+    def cpu_of(group: Cgroup) -> int | None:
+        quota = group.number(_QUOTA) or -1
+        return None if quota < 0 else quota * CORE // int(group.read("cpu.cfs_period_us"))
+
+    @staticmethod
+    def memory_of(group: Cgroup) -> int | None:
+        return _limit(group.number(_RAM))
+
+    def controller(self, name: str) -> Cgroup | None:
+        return self.groups.get(name)
+
+    def set_cpu(self, nanocores: int | None) -> None:
+        if nanocores is None:
+            if self.cpu() is not None:
+                self._set("lift the CPU cap", "cpu", {_QUOTA: -1})
+            return
+        group = self._require("cap CPU", "cpu")
+        # v1 refuses a quota that is above an ancestor's, or below a descendant's.
+        nanocores = min([nanocores, *filter(None, map(self.cpu_of, group.ancestors()))])
+        quota = quota_us(nanocores)
+        for inner in reversed(group.subtree()[1:]):
+            with if_present():
+                if (self.cpu_of(inner) or 0) * PERIOD_US > quota * CORE:
+                    inner.write(_QUOTA, quota * int(inner.read("cpu.cfs_period_us")) // PERIOD_US)
+        self._set("cap CPU", "cpu", {_QUOTA: quota})
+
+    def set_cpu_weight(self, nanocores: int) -> None:
+        shares = min(max(nanocores * 1024 // CORE, 2), 262_144)
+        self._set("weigh CPU", "cpu", {"cpu.shares": shares})
+
+    def set_memory(self, size: int | None) -> None:
+        if size is None and not self.controller("memory"):
+            return
+        group = self._require("cap memory", "memory")
+        size = UNLIMITED if size is None else whole_pages(size)
+        names = [_RAM, _RAM_AND_SWAP] if group.has(_RAM_AND_SWAP) else [_RAM]
+        if size > int(group.read(_RAM)):
+            names.reverse()  # The limit on RAM may never be above the one on both.
+        try:
+            self._set("cap memory", "memory", dict.fromkeys(names, size))
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                raise memory_is_held(size) from None
+            raise
+
+    def set_soft_memory(self, size: int) -> None:
+        values: dict[str, object] = {"memory.soft_limit_in_bytes": whole_pages(size)}
+        self._set("set a soft memory limit", "memory", values)
+
+    def set_oom_kill(self, whole_tree: bool) -> None:
+        """v1 kills one process at the limit. The owner ends the rest when it hears of that."""
+
+    def query_memory(self) -> MemoryUsage:
+        if (group := self.controller("memory")) is None:
+            return MemoryUsage()
+        stat = group.counters("memory.stat")
+        total = int(group.read("memory.usage_in_bytes"))
+        with_swap = group.number("memory.memsw.usage_in_bytes")
+        charged = total if with_swap is None else with_swap
+        peak = group.number(f"memory.{'' if with_swap is None else 'memsw.'}max_usage_in_bytes")
+        return MemoryUsage(
+            charged_bytes=charged,
+            peak_bytes=peak,
+            required_bytes=max(
+                charged - stat["total_active_file"] - stat["total_inactive_file"], 0
+            ),
+            limit_bytes=self.memory_of(group),
+            soft_limit_bytes=_limit(group.number("memory.soft_limit_in_bytes")),
+            total_bytes=total,
+            total_memsw_bytes=with_swap,
+            rss_bytes=stat["total_rss"],
+            cache_bytes=stat["total_cache"],
+            mapped_file_bytes=stat["total_mapped_file"],
+            swap_bytes=stat.get("total_swap"),
+        )
+
+    def query_io(self) -> IoUsage:
+        return IoUsage()  # blkio's counters stay at 0 unless the disk has a throttling rule.
+
+    def accounting_files(self) -> list[str]:
+        times, cpu = self.groups["cpuacct"], self.controller("cpu")
+        throttling = cpu.file("cpu.stat") if cpu and cpu.has("cpu.stat") else os.devnull
+        return [times.file("cpuacct.stat"), times.file("cpuacct.usage"), throttling]
+
+    def rooms(self) -> dict[str, str]:
+        return {name: os.path.dirname(group.file("tasks")) for name, group in self.groups.items()}
+
+    def doors(self) -> list[str]:
+        # Moving one's own thread skips the wait of several milliseconds that cgroup.procs has.
+        return [group.file("tasks") for group in self.directories]
+
+    def _uncapped(self) -> list[tuple[Cgroup, str, str]]:
+        group = self.controller("cpu")
+        return [(inner, _QUOTA, "-1") for inner in group.subtree()] if group else []

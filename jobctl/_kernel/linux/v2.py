@@ -1,0 +1,137 @@
+"""Limits and usage on cgroup v2."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+assert sys.platform == "linux"
+
+from ..._values.records import IoUsage, MemoryUsage
+from ..common import CORE, memory_is_held
+from .cgroup import LEAF, Cgroup, if_present
+from .hierarchy import UNIFIED
+from .tree import PERIOD_US, Tree, quota_us, whole_pages
+
+
+class TreeV2(Tree):
+    """The limits are on the job's group and the members in its leaf, so that jobs can nest."""
+
+    @staticmethod
+    def cpu_of(group: Cgroup) -> int | None:
+        quota, period = group.read("cpu.max").split() if group.has("cpu.max") else ("max", "")
+        return None if quota == "max" else int(quota) * CORE // int(period)
+
+    @staticmethod
+    def memory_of(group: Cgroup) -> int | None:
+        return group.number("memory.max")
+
+    def controller(self, name: str) -> Cgroup | None:
+        return self.home if name in self.home.read("cgroup.controllers").split() else None
+
+    def set_cpu(self, nanocores: int | None) -> None:
+        if nanocores is not None or self.cpu() is not None:
+            quota = "max" if nanocores is None else quota_us(nanocores)
+            self._set("cap CPU", "cpu", {"cpu.max": f"{quota} {PERIOD_US}"})
+
+    def set_cpu_weight(self, nanocores: int) -> None:
+        self._set("weigh CPU", "cpu", {"cpu.weight": min(max(nanocores * 100 // CORE, 1), 10_000)})
+
+    def set_memory(self, size: int | None) -> None:
+        if size is None and not self.controller("memory"):
+            return
+        values: dict[str, object] = {}
+        if self.home.has("memory.swap.max"):  # Or a tree would run on, past its limit, in swap.
+            values["memory.swap.max"] = "max" if size is None else 0
+        values["memory.max"] = "max" if size is None else whole_pages(size)
+        if size is not None:
+            self._make_room(whole_pages(size))
+        self._set("cap memory", "memory", values)
+
+    def _make_room(self, size: int) -> None:
+        """Refuse a limit that the tree cannot shrink to. The kernel would accept it, and kill."""
+        if size >= (self.memory() or size + 1) or self._held() <= size:
+            return
+        if (self.query_memory().required_bytes or 0) > size:
+            raise memory_is_held(size)
+        if self.home.has("memory.reclaim"):
+            for _ in range(3):
+                if (excess := self._held() - size) > 0:
+                    with contextlib.suppress(BlockingIOError):  # It freed less than we asked.
+                        self.home.write("memory.reclaim", excess)
+            if (self.home.number("memory.current") or 0) > size:
+                raise memory_is_held(size)
+
+    def _held(self) -> int:
+        return sum(
+            self.home.number(name) or 0 for name in ("memory.current", "memory.swap.current")
+        )
+
+    def set_soft_memory(self, size: int) -> None:
+        self._set("set a soft memory limit", "memory", {"memory.low": whole_pages(size)})
+
+    def set_oom_kill(self, whole_tree: bool) -> None:
+        if self.home.has("memory.oom.group"):
+            self.home.write("memory.oom.group", int(whole_tree))
+
+    def query_memory(self) -> MemoryUsage:
+        home = self.home
+        if (total := home.number("memory.current")) is None:
+            return MemoryUsage()
+        stat = home.counters("memory.stat")
+        if (swap := home.number("memory.swap.current")) is not None:
+            swap = max(swap - stat.get("swapcached", 0), 0)  # Those pages are in RAM as well.
+        charged = total + (swap or 0)
+        peak = home.number("memory.peak")
+        droppable = stat["active_file"] + stat["inactive_file"] + stat["slab_reclaimable"]
+        return MemoryUsage(
+            charged_bytes=charged,
+            peak_bytes=None if peak is None else max(peak, charged),
+            required_bytes=max(charged - droppable, 0),
+            limit_bytes=home.number("memory.max"),
+            soft_limit_bytes=home.number("memory.low") or None,
+            total_bytes=total,
+            total_memsw_bytes=None if swap is None else charged,
+            rss_bytes=stat["anon"],
+            cache_bytes=stat["file"],
+            mapped_file_bytes=stat["file_mapped"],
+            swap_bytes=swap,
+        )
+
+    def query_io(self) -> IoUsage:
+        if not self.home.has("io.stat"):
+            return IoUsage()
+        totals = dict.fromkeys(("rbytes", "wbytes", "rios", "wios"), 0)
+        for word in self.home.read("io.stat").split():
+            name, _, value = word.partition("=")
+            if name in totals:
+                totals[name] += int(value)
+        return IoUsage(
+            read_bytes=totals["rbytes"],
+            write_bytes=totals["wbytes"],
+            read_operations=totals["rios"],
+            write_operations=totals["wios"],
+        )
+
+    def accounting_files(self) -> list[str]:
+        return [self.home.file("cpu.stat")]
+
+    def rooms(self) -> dict[str, str]:
+        return {UNIFIED: self.home.file(LEAF)}
+
+    def doors(self) -> list[str]:
+        return [self.home.file(f"{LEAF}/cgroup.procs")]
+
+    def _uncapped(self) -> list[tuple[Cgroup, str, str]]:
+        return [(group, "cpu.max", "max") for group in self.home.subtree()]
+
+    def _kill_at_once(self) -> bool:
+        with if_present(), contextlib.suppress(PermissionError):
+            self.home.write("cgroup.kill", 1)
+            return True
+        return False
+
+    def _is_populated(self) -> bool:
+        with if_present():
+            return bool(self.home.counters("cgroup.events").get("populated"))
+        return False

@@ -1,0 +1,129 @@
+"""What the core asks of a kernel. Only type checkers import this.
+
+CPU is in billionths of a core, memory in bytes and time in seconds. The core makes one call at a
+time on a group, and none after ``close``.
+"""
+
+from collections.abc import Iterator
+from multiprocessing.process import BaseProcess
+from subprocess import Popen
+from typing import Any, Protocol
+
+from .._values.records import IoUsage, MemoryUsage, ProcessUsage
+
+Report = tuple[str, int | None]  # An event's kind and pid.
+Chunk = tuple[str, bytes]  # "stdout" or "stderr", and some of its bytes.
+
+
+class Controls(Protocol):
+    """A group's limits. A setter reads its value back, and leaves the old one if it fails."""
+
+    def cpu(self) -> int | None: ...
+    def memory(self) -> int | None: ...
+    def max_pids(self) -> int | None: ...
+    def set_cpu(self, nanocores: int | None) -> None: ...
+    def set_memory(self, size: int | None) -> None: ...
+    def set_max_pids(self, count: int | None) -> None: ...
+    def set_cpu_weight(self, nanocores: int) -> None: ...
+    def set_soft_memory(self, size: int) -> None: ...
+
+    def set_oom_kill(self, whole_tree: bool) -> None:
+        """Have the kernel itself end the whole tree at the memory limit, if it can."""
+
+
+class Group(Protocol):
+    """A handle to one Job Object, or to one job's cgroups."""
+
+    @property
+    def controls(self) -> Controls: ...
+
+    @property
+    def key(self) -> int:
+        """What the port calls this group."""
+
+    @property
+    def has_reports(self) -> bool: ...
+
+    @property
+    def meter_source(self) -> Any:
+        """What this kernel's ``Meter`` reads from."""
+
+    def query_memory(self) -> MemoryUsage: ...
+    def query_io(self) -> IoUsage: ...
+    def processes(self) -> list[ProcessUsage]: ...
+    def pids(self) -> list[int]: ...
+    def spawn(self, args: Any, options: dict[str, Any]) -> Popen[Any]: ...
+
+    def escape_risk(self, process: Popen[Any]) -> str | None:
+        """Why the kernel may not keep this command's children in the group, if it may not."""
+
+    def assign(self, pid: int, children: bool) -> list[OSError]:
+        """Add a process. Returns why each descendant that stayed outside did so."""
+
+    def kill(self, patience: float) -> list[int]:
+        """End every member but the caller. Returns those still there after ``patience``."""
+
+    def reports(self) -> list[Report]:
+        """What the kernel has said since the last call."""
+
+    def wake_on_exit(self, pid: int) -> bool:
+        """Have the port name this group when a member exits. False if it already has."""
+
+    def detach(self) -> None:
+        """Let the members outlive this handle and this process."""
+
+    def disown(self) -> None:
+        """In a forked child: let go of all that belongs to the parent."""
+
+    def close(self, patience: float) -> list[int]:
+        """Release the handle, ending the members if it owns them. Returns the survivors."""
+
+
+class Port(Protocol):
+    """Where one thread waits for news of every group in the process."""
+
+    def wait(self, timeout: float | None) -> set[int]:
+        """The keys of the groups that have news."""
+
+    def wake(self) -> None: ...
+
+    def flush(self) -> None:
+        """Return once ``Group.reports`` would include all that the kernel has sent."""
+
+
+class Pump(Protocol):
+    """Feeds a command its input and collects its output."""
+
+    def wait(self, timeout: float) -> Iterator[Chunk]:
+        """Block until there is output, the command has exited, or at most ``timeout``."""
+
+    def drain(self) -> Iterator[Chunk]:
+        """What the dead tree left in the pipes, even if an outsider holds them open."""
+
+    def close(self) -> None: ...
+
+
+class Assign(Protocol):
+    def __call__(self, process: int, *, children: bool) -> None: ...
+
+
+class System(Protocol):
+    """A kernel's ``backend`` module."""
+
+    MAX_MEMORY: int
+    MAX_WORKERS: int
+    NAME_PREFIXES: tuple[str, ...]
+    MEMORY_MEASURE: str  # What the memory limit counts, as a sentence for messages.
+    NO_IO_REASON: str
+
+    def create_group(self, name: str | None) -> Group: ...
+    def open_group(self, name: str) -> Group: ...
+    def list_names(self) -> list[str]: ...
+    def port(self) -> Port: ...
+    def processor_count(self) -> int: ...
+    def capacity(self) -> tuple[int, int]: ...
+    def exit_reason(self, returncode: int) -> str: ...
+    def pump(self, process: Popen[Any], data: bytes) -> Pump: ...
+
+    def start_worker(self, method: str, process: BaseProcess, assign: Assign) -> Any:
+        """multiprocessing's ``Popen`` for a worker that is assigned before it runs user code."""

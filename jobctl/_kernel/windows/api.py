@@ -1,0 +1,117 @@
+"""Win32 functions, under Microsoft's names. Each raises an ``OSError`` that names it."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from ctypes import c_size_t, c_void_p
+from ctypes.wintypes import BOOL, BOOLEAN, DWORD, HANDLE, LONG, LPCWSTR, UINT, ULONG, WORD
+
+assert sys.platform == "win32"
+
+from ._constants import WAIT_FAILED
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+# Our own instances, so that no other library's prototypes can clash with ours.
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_ntdll = ctypes.WinDLL("ntdll")
+
+INVALID_HANDLE_VALUE = HANDLE(-1).value
+CURRENT_PROCESS = -1
+
+
+def error(step: str, code: int) -> OSError:
+    return ctypes.WinError(code, f"{step}: {ctypes.FormatError(code).rstrip('.')}")
+
+
+def _bind(name: str, result: Any, *arguments: Any, failure: object = 0) -> Callable[..., Any]:
+    def check(value: Any, function: object, args: object) -> Any:
+        if (value or 0) == failure:
+            raise error(name, ctypes.get_last_error())
+        return value
+
+    function = _kernel32[name]
+    function.restype, function.argtypes = result, arguments
+    if failure is not None:
+        function.errcheck = check
+    return function
+
+
+def _bind_native(name: str, *arguments: Any) -> Callable[..., None]:
+    def call(*args: Any) -> None:
+        # Looked up on use: these are undocumented, and must not be able to stop an import.
+        function = getattr(_ntdll, name)
+        function.restype, function.argtypes = LONG, arguments
+        if (status := function(*args)) < 0:
+            raise error(name, _ntdll.RtlNtStatusToDosError(status))
+
+    return call
+
+
+_OUT = c_void_p
+
+CreateJobObjectW = _bind("CreateJobObjectW", HANDLE, c_void_p, LPCWSTR)
+OpenJobObjectW = _bind("OpenJobObjectW", HANDLE, DWORD, BOOL, LPCWSTR)
+AssignProcessToJobObject = _bind("AssignProcessToJobObject", BOOL, HANDLE, HANDLE)
+IsProcessInJob = _bind("IsProcessInJob", BOOL, HANDLE, HANDLE, _OUT)
+TerminateJobObject = _bind("TerminateJobObject", BOOL, HANDLE, UINT)
+SetInformationJobObject = _bind("SetInformationJobObject", BOOL, HANDLE, DWORD, c_void_p, DWORD)
+QueryInformationJobObject = _bind(
+    "QueryInformationJobObject", BOOL, HANDLE, DWORD, _OUT, DWORD, _OUT
+)
+
+CreateIoCompletionPort = _bind("CreateIoCompletionPort", HANDLE, HANDLE, HANDLE, c_size_t, DWORD)
+GetQueuedCompletionStatus = _bind(
+    "GetQueuedCompletionStatus", BOOL, HANDLE, _OUT, _OUT, _OUT, DWORD, failure=None
+)
+PostQueuedCompletionStatus = _bind(
+    "PostQueuedCompletionStatus", BOOL, HANDLE, DWORD, c_size_t, c_void_p
+)
+
+OpenProcess = _bind("OpenProcess", HANDLE, DWORD, BOOL, DWORD)
+GetProcessId = _bind("GetProcessId", DWORD, HANDLE)
+TerminateProcess = _bind("TerminateProcess", BOOL, HANDLE, UINT)
+GetProcessTimes = _bind("GetProcessTimes", BOOL, HANDLE, _OUT, _OUT, _OUT, _OUT)
+K32GetProcessMemoryInfo = _bind("K32GetProcessMemoryInfo", BOOL, HANDLE, _OUT, DWORD)
+QueryFullProcessImageNameW = _bind("QueryFullProcessImageNameW", BOOL, HANDLE, DWORD, _OUT, _OUT)
+CreateToolhelp32Snapshot = _bind(
+    "CreateToolhelp32Snapshot", HANDLE, DWORD, DWORD, failure=INVALID_HANDLE_VALUE
+)
+Process32FirstW = _bind("Process32FirstW", BOOL, HANDLE, _OUT)
+Process32NextW = _bind("Process32NextW", BOOL, HANDLE, _OUT)
+NtResumeProcess = _bind_native("NtResumeProcess", HANDLE)
+
+CloseHandle = _bind("CloseHandle", BOOL, HANDLE)
+DuplicateHandle = _bind("DuplicateHandle", BOOL, HANDLE, HANDLE, HANDLE, _OUT, DWORD, BOOL, DWORD)
+WaitForSingleObject = _bind("WaitForSingleObject", DWORD, HANDLE, DWORD, failure=WAIT_FAILED)
+CancelIoEx = _bind("CancelIoEx", BOOL, HANDLE, c_void_p, failure=None)
+GetErrorMode = _bind("GetErrorMode", UINT, failure=None)
+SetErrorMode = _bind("SetErrorMode", UINT, UINT, failure=None)
+
+GetActiveProcessorCount = _bind("GetActiveProcessorCount", DWORD, WORD)
+GetActiveProcessorGroupCount = _bind("GetActiveProcessorGroupCount", WORD)
+GetProcessAffinityMask = _bind("GetProcessAffinityMask", BOOL, HANDLE, _OUT, _OUT)
+GlobalMemoryStatusEx = _bind("GlobalMemoryStatusEx", BOOL, _OUT)
+
+ProcessIdToSessionId = _bind("ProcessIdToSessionId", BOOL, DWORD, _OUT)
+NtOpenDirectoryObject = _bind_native("NtOpenDirectoryObject", _OUT, DWORD, c_void_p)
+NtQueryDirectoryObject = _bind_native(
+    "NtQueryDirectoryObject", HANDLE, _OUT, ULONG, BOOLEAN, BOOLEAN, _OUT, _OUT
+)
+
+
+class closing:
+    """``with closing(handle):`` closes it afterwards."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __enter__(self) -> int:
+        return self._handle
+
+    def __exit__(self, *exception: object) -> None:
+        CloseHandle(self._handle)

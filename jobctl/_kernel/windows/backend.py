@@ -1,0 +1,53 @@
+"""Windows, as ``protocol.System``."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+
+assert sys.platform == "win32"
+
+from . import _constants as c
+from .group import create_group as create_group
+from .group import open_group as open_group
+from .host import capacity as capacity
+from .host import processor_count as processor_count
+from .names import list_names as list_names
+from .port import port as port
+from .pump import Pump
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+    from subprocess import Popen
+    from typing import Any
+
+    from ..protocol import Assign
+
+MAX_MEMORY = ctypes.c_size_t(-1).value
+MAX_WORKERS = 61  # ProcessPoolExecutor refuses more.
+NAME_PREFIXES: tuple[str, ...] = ("Global\\", "Local\\")
+MEMORY_MEASURE = "Windows counts committed memory, whether or not it has been touched."
+NO_IO_REASON = "this system keeps no I/O figures for jobs. It needs Windows 10 or later."
+
+_UNHANDLED_EXCEPTIONS = (c.STATUS_BREAKPOINT, 0xE06D7363, 0xE0434352)  # And C++'s, and .NET's.
+
+
+def exit_reason(returncode: int) -> str:
+    if returncode == c.STATUS_CONTROL_C_EXIT:
+        return "killed"
+    is_error_status = returncode >> 28 == 0xC  # Not 0xF: exit(-1) is an ordinary exit.
+    return "crashed" if is_error_status or returncode in _UNHANDLED_EXCEPTIONS else "exited"
+
+
+def pump(process: Popen[Any], data: bytes) -> Pump:
+    return Pump(process, data)
+
+
+def start_worker(method: str, process: BaseProcess, assign: Assign) -> Any:
+    from multiprocessing.popen_spawn_win32 import Popen
+
+    from ..workers import spawn_worker
+
+    # With its children: after set_executable(), the worker may be a launcher's child.
+    return spawn_worker(Popen, process, lambda pid: assign(pid, children=True))

@@ -1,0 +1,124 @@
+"""Getting processes into a job: new ones before their first instruction, and running ones."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import threading
+
+assert sys.platform == "win32"
+
+from ..common import close_pipes, job_is_full, no_such_process
+from . import _constants as c
+from . import api, information, processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .group import Group
+
+_RIGHTS = c.PROCESS_SET_QUOTA | c.PROCESS_TERMINATE | c.SYNCHRONIZE
+_error_mode_lock = threading.RLock()
+
+
+def spawn(group: Group, args: Any, options: dict[str, Any]) -> subprocess.Popen[Any]:
+    flags = options.get("creationflags", 0)
+    # Made in two steps, so that a failure inside __init__ still leaves us the process to end.
+    process: subprocess.Popen[Any] = subprocess.Popen.__new__(subprocess.Popen)
+    try:
+        # The child inherits this mode. Without it, one that cannot load shows a dialog box.
+        with _error_mode_lock:
+            mode = api.SetErrorMode(api.GetErrorMode() | c.SEM_FAILCRITICALERRORS)
+            try:
+                suspended = {**options, "creationflags": flags | c.CREATE_SUSPENDED}
+                subprocess.Popen.__init__(process, args, **suspended)
+            finally:
+                api.SetErrorMode(mode)
+        handle = int(process._handle)  # type: ignore[attr-defined]
+        _join(group, process.pid, handle)
+        if not flags & c.CREATE_SUSPENDED:
+            api.NtResumeProcess(handle)  # Popen has closed the thread's handle.
+    except BaseException:
+        if hasattr(process, "_handle"):
+            process.kill()
+            process.wait()
+            close_pipes(process)
+        raise
+    return process
+
+
+def is_store_app(process: subprocess.Popen[Any]) -> bool:
+    try:
+        return "\\WindowsApps\\" in processes.image_path(int(process._handle))  # type: ignore[attr-defined]
+    except OSError:  # It has exited already.
+        return False
+
+
+def assign(group: Group, pid: int, children: bool) -> list[OSError]:
+    refusals: list[OSError] = []
+    tried: set[int] = set()
+
+    def take_descendants() -> bool:
+        # Deepest first. A launcher keeps its interpreter in a job of its own, and ours can nest
+        # in that one only for as long as it has held nothing from outside it.
+        new = [child for child in reversed(processes.descendants_of(pid)) if child not in tried]
+        tried.update(new)
+        moved = False
+        for child in new:
+            try:
+                with api.closing(_open(child)) as handle:
+                    moved |= _join(group, child, handle)
+            except ProcessLookupError:
+                pass
+            except OSError as error:
+                refusals.append(error)
+        return moved
+
+    with api.closing(_open(pid)) as process:
+        if children:
+            take_descendants()
+        _join(group, pid, process)
+        while children and take_descendants():  # Those that were born in the meantime.
+            pass
+    return refusals
+
+
+def _open(pid: int) -> int:
+    process = processes.open_process(pid, _RIGHTS)
+    try:
+        # Windows ignores an id's two lowest bits, and ctypes cuts off the high ones.
+        if api.GetProcessId(process) != pid or processes.has_exited(process):
+            raise no_such_process(pid)
+    except BaseException:
+        api.CloseHandle(process)
+        raise
+    return process
+
+
+def _join(group: Group, pid: int, process: int) -> bool:
+    """Returns whether the process was outside until now."""
+    if processes.is_in_job(process, group.handle):
+        return False
+    limit = group.controls.max_pids()
+    if limit is not None and len(information.pids(group.handle)) >= limit:
+        raise job_is_full(limit)  # Windows would refuse too, and kill the process as well.
+    try:
+        api.AssignProcessToJobObject(group.handle, process)
+    except OSError as error:
+        # "Access denied" is the answer both for a process that is exiting and for a conflict.
+        if error.winerror != c.ERROR_ACCESS_DENIED:
+            raise api.error(f"AssignProcessToJobObject({pid})", error.winerror) from None
+        if processes.has_exited(process, 0.05):
+            raise no_such_process(pid) from None
+        raise PermissionError(
+            None,
+            f"cannot assign process {pid}: nesting conflict. It is in another job, and this one "
+            "has held a process from outside that. Give it a job of its own",
+            None,
+            error.winerror,
+        ) from None
+    if pid != os.getpid():
+        group.keep_name_in([pid])
+    return True

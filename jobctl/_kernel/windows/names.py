@@ -1,0 +1,72 @@
+"""Listing named jobs, which only the object manager's directories can do."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+from ctypes import byref, sizeof
+
+assert sys.platform == "win32"
+
+from . import _constants as c
+from . import _structs as s
+from . import api
+from .group import RIGHTS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+
+def list_names() -> list[str]:
+    session = ctypes.c_uint32()
+    api.ProcessIdToSessionId(os.getpid(), byref(session))
+    if session.value == 0:  # For a service, the global directory is the local one.
+        directories = {"": "\\BaseNamedObjects"}
+    else:
+        local = f"\\Sessions\\{session.value}\\BaseNamedObjects"
+        directories = {"": local, "Global\\": "\\BaseNamedObjects"}
+    names = []
+    for prefix, directory in directories.items():
+        with contextlib.suppress(PermissionError):
+            names += [prefix + name for name in _jobs_in(directory) if _can_open(prefix + name)]
+    return names
+
+
+def _can_open(name: str) -> bool:
+    try:
+        api.CloseHandle(api.OpenJobObjectW(RIGHTS, False, name))
+    except (FileNotFoundError, PermissionError):
+        return False
+    return True
+
+
+def _jobs_in(path: str) -> Iterator[str]:
+    text = ctypes.create_unicode_buffer(path)
+    name = s.UNICODE_STRING(2 * len(path), sizeof(text), ctypes.addressof(text))
+    attributes = s.OBJECT_ATTRIBUTES(sizeof(s.OBJECT_ATTRIBUTES), None, ctypes.addressof(name))
+    handle = ctypes.c_size_t()
+    api.NtOpenDirectoryObject(byref(handle), c.DIRECTORY_QUERY, byref(attributes))
+
+    buffer = ctypes.create_string_buffer(1 << 17)  # A name can take up to 64 KiB.
+    entry = s.OBJECT_DIRECTORY_INFORMATION.from_buffer(buffer)
+    position = ctypes.c_uint32()
+    with api.closing(handle.value) as directory:
+        while True:
+            one_entry, restart = True, position.value == 0
+            try:
+                api.NtQueryDirectoryObject(
+                    directory, buffer, sizeof(buffer), one_entry, restart, byref(position), None
+                )
+            except OSError as error:
+                if error.winerror == c.ERROR_NO_MORE_ITEMS:
+                    return
+                raise
+            if _text(entry.TypeName) == "Job":
+                yield _text(entry.Name)
+
+
+def _text(string: s.UNICODE_STRING) -> str:
+    return ctypes.wstring_at(string.Buffer, string.Length // 2)

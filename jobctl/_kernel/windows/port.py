@@ -1,0 +1,84 @@
+"""The one completion port that serves every job of this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import math
+import sys
+import threading
+from collections import deque
+
+assert sys.platform == "win32"
+
+from . import _constants as c
+from . import _structs as s
+from . import api, information
+
+_OURS = 0  # The key of what we post ourselves.
+_BATCH = 256
+_FLUSH_SECONDS = 10
+
+
+class Port:
+    def __init__(self) -> None:
+        self._handle = api.CreateIoCompletionPort(api.INVALID_HANDLE_VALUE, None, 0, 1)
+        # Never reused: a closed job's messages may still be in the queue.
+        self._numbers = itertools.count(1)
+        self._lock = threading.RLock()
+        self._inboxes: dict[int, deque[tuple[int, int]]] = {}
+        self._markers: dict[int, threading.Event] = {}
+
+    def new_key(self) -> int:
+        with self._lock:
+            return next(self._numbers)
+
+    def attach(self, job: int, key: int) -> deque[tuple[int, int]]:
+        """Returns where the job's messages will be put, each as its id and a pid."""
+        information.write(job, s.JOBOBJECT_ASSOCIATE_COMPLETION_PORT(key, self._handle))
+        return self._inboxes.setdefault(key, deque())
+
+    def forget(self, key: int) -> None:
+        self._inboxes.pop(key, None)
+
+    def wait(self, timeout: float | None) -> set[int]:
+        message, key, value = ctypes.c_uint32(), ctypes.c_size_t(), ctypes.c_size_t()
+        outputs = ctypes.byref(message), ctypes.byref(key), ctypes.byref(value)
+        milliseconds = c.INFINITE if timeout is None else math.ceil(timeout * 1000)
+        keys: set[int] = set()
+        for _ in range(_BATCH):
+            if not api.GetQueuedCompletionStatus(self._handle, *outputs, milliseconds):
+                if (code := ctypes.get_last_error()) == c.WAIT_TIMEOUT or keys:
+                    break
+                raise api.error("GetQueuedCompletionStatus", code)
+            if key.value == _OURS:
+                if marker := self._markers.get(value.value):
+                    marker.set()
+            elif (inbox := self._inboxes.get(key.value)) is not None:
+                inbox.append((message.value, value.value))
+                keys.add(key.value)
+            milliseconds = 0
+        return keys
+
+    def wake(self) -> None:
+        api.PostQueuedCompletionStatus(self._handle, 0, _OURS, None)
+
+    def flush(self) -> None:
+        # The queue is in order and has one reader: when our marker is out, so is all before it.
+        number = self.new_key()
+        marker = self._markers[number] = threading.Event()
+        try:
+            api.PostQueuedCompletionStatus(self._handle, 0, _OURS, number)
+            marker.wait(_FLUSH_SECONDS)
+        finally:
+            del self._markers[number]
+
+
+_shared = functools.cache(Port)
+_creating = threading.RLock()
+
+
+def port() -> Port:
+    with _creating:
+        return _shared()

@@ -1,0 +1,105 @@
+"""Single processes: opening them, and asking about them."""
+
+from __future__ import annotations
+
+import sys
+from ctypes import byref, c_int32, c_uint32, c_uint64, create_unicode_buffer, sizeof
+
+assert sys.platform == "win32"
+
+from ..common import descendants, no_such_process
+from . import _constants as c
+from . import _structs as s
+from . import api
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+
+def open_process(pid: int, rights: int) -> int:
+    """A handle that can be queried too. The caller closes it."""
+    try:
+        try:
+            return int(api.OpenProcess(rights | c.PROCESS_QUERY_INFORMATION, False, pid))
+        except PermissionError:  # Elevated and protected processes grant only the limited right.
+            return int(api.OpenProcess(rights | c.PROCESS_QUERY_LIMITED_INFORMATION, False, pid))
+    except OSError as error:
+        if error.winerror == c.ERROR_INVALID_PARAMETER:
+            raise no_such_process(pid) from None
+        raise api.error(f"OpenProcess({pid})", error.winerror) from None
+
+
+def members(job: int, pids: Iterable[int], rights: int = 0) -> Iterator[tuple[int, int | None]]:
+    """Each pid that is still in the job, with a handle that lasts until the next, or ``None``."""
+    for pid in pids:
+        try:
+            process = open_process(pid, rights)
+        except ProcessLookupError:
+            continue
+        except PermissionError:
+            yield pid, None
+            continue
+        with api.closing(process):
+            if is_in_job(process, job):  # The id may have been reused since it was listed.
+                yield pid, process
+
+
+def is_in_job(process: int, job: int | None) -> bool:
+    answer = c_int32()
+    api.IsProcessInJob(process, job, byref(answer))
+    return bool(answer.value)
+
+
+def has_exited(process: int, timeout: float = 0) -> bool:
+    return bool(api.WaitForSingleObject(process, max(int(timeout * 1000), 0)) == c.WAIT_OBJECT_0)
+
+
+def times(process: int) -> tuple[int, int]:
+    """When it was created and the CPU that it has used, both in units of 100 ns."""
+    created, exited, kernel, user = c_uint64(), c_uint64(), c_uint64(), c_uint64()
+    api.GetProcessTimes(process, byref(created), byref(exited), byref(kernel), byref(user))
+    return created.value, kernel.value + user.value
+
+
+def image_path(process: int) -> str:
+    path = create_unicode_buffer(32768)
+    api.QueryFullProcessImageNameW(process, 0, path, byref(c_uint32(len(path))))
+    return str(path.value)
+
+
+def descendants_of(root: int) -> list[int]:
+    """Nearest first."""
+    parents = _parents()
+    born = {pid: _birth(pid) for pid in (root, *descendants(root, parents))}
+    # Windows never updates a parent id. A process older than its parent had another one, whose id
+    # has been reused.
+    genuine = {
+        pid: parents[pid]
+        for pid, birth in born.items()
+        if pid != root and (birth is None or birth >= (born[parents[pid]] or 0))
+    }
+    return descendants(root, genuine)
+
+
+def _birth(pid: int) -> int | None:
+    try:
+        with api.closing(open_process(pid, 0)) as process:
+            return times(process)[0]
+    except (ProcessLookupError, PermissionError):
+        return None
+
+
+def _parents() -> dict[int, int]:
+    parents = {}
+    entry = s.PROCESSENTRY32W(dwSize=sizeof(s.PROCESSENTRY32W))
+    with api.closing(api.CreateToolhelp32Snapshot(c.TH32CS_SNAPPROCESS, 0)) as snapshot:
+        try:
+            api.Process32FirstW(snapshot, byref(entry))
+            while True:
+                parents[entry.th32ProcessID] = entry.th32ParentProcessID
+                api.Process32NextW(snapshot, byref(entry))
+        except OSError as error:
+            if error.winerror != c.ERROR_NO_MORE_FILES:
+                raise
+    return parents

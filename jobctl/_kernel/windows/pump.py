@@ -1,0 +1,103 @@
+"""A command's pipes. Anonymous ones cannot be polled, so each gets a thread."""
+
+from __future__ import annotations
+
+import contextlib
+import msvcrt
+import os
+import queue
+import sys
+import threading
+
+assert sys.platform == "win32"
+
+from ..common import attempts, output_pipes
+from . import api
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from subprocess import Popen
+    from typing import IO, Any
+
+    from ..protocol import Chunk
+
+_CHUNK = 1 << 16
+_BACKLOG = 16  # Chunks. A slow consumer slows the command, instead of filling our memory.
+_SLICE = 0.1  # Ctrl+C does not interrupt a wait for a lock on Windows.
+_GRACE = 1  # How long a silent pipe may stay open after the tree has gone.
+
+
+class Pump:
+    def __init__(self, process: Popen[Any], data: bytes) -> None:
+        self._closed = False
+        self._news: queue.Queue[Chunk] = queue.Queue(_BACKLOG)
+        self._unfinished = set(output_pipes(process).values())
+        self._lock = threading.Lock()  # Keeps a pipe open while its I/O is being cancelled.
+        self._pipes: list[IO[Any]] = []
+        for name in self._unfinished:
+            self._serve(getattr(process, name), self._read, name)
+        if process.stdin:
+            self._serve(process.stdin, self._write, data)
+        _start(self._await_exit, process)
+
+    def _serve(self, pipe: IO[Any], work: Callable[[int, Any], None], argument: object) -> None:
+        def serve() -> None:
+            # The command need not read all of its input, and close() cancels what is blocked.
+            with contextlib.suppress(OSError):
+                work(pipe.fileno(), argument)
+            with self._lock:
+                pipe.close()
+
+        _start(serve)
+        self._pipes.append(pipe)
+
+    def _read(self, fd: int, name: str) -> None:
+        chunk = b"?"
+        while chunk and not self._closed:
+            chunk = os.read(fd, _CHUNK)
+            self._news.put((name, chunk))
+
+    def _write(self, fd: int, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest and not self._closed:
+            rest = rest[os.write(fd, rest[:_CHUNK]) :]
+
+    def _await_exit(self, process: Popen[Any]) -> None:
+        process.wait()
+        with contextlib.suppress(queue.Full):  # Then the consumer is awake anyway.
+            self._news.put_nowait(("exit", b""))
+
+    def _take(self, timeout: float) -> Iterator[Chunk]:
+        name, chunk = self._news.get(timeout=timeout)
+        if chunk:
+            yield name, chunk
+        else:
+            self._unfinished.discard(name)
+
+    def wait(self, timeout: float) -> Iterator[Chunk]:
+        with contextlib.suppress(queue.Empty):
+            yield from self._take(min(timeout, _SLICE))
+
+    def drain(self) -> Iterator[Chunk]:
+        with contextlib.suppress(queue.Empty):
+            for _ in range(64 * _BACKLOG):  # Far more than a pipe holds: the rest is an outsider's.
+                if not self._unfinished:
+                    break
+                yield from self._take(_GRACE)
+
+    def close(self) -> None:
+        self._closed = True
+        for _ in attempts(_GRACE):
+            with self._lock:
+                blocked = [pipe for pipe in self._pipes if not pipe.closed]
+                for pipe in blocked:
+                    api.CancelIoEx(msvcrt.get_osfhandle(pipe.fileno()), None)
+            if not blocked:
+                break
+            while not self._news.empty():
+                self._news.get()
+
+
+def _start(target: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=target, args=args, name="jobctl-pipe", daemon=True).start()

@@ -1,0 +1,105 @@
+"""What a job and its members use."""
+
+from __future__ import annotations
+
+import sys
+from ctypes import byref, c_size_t, sizeof
+
+assert sys.platform == "win32"
+
+from ..._values.records import IoUsage, MemoryUsage, ProcessUsage
+from . import _constants as c
+from . import _structs as s
+from . import api, information, processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+_Counters = s.PROCESS_MEMORY_COUNTERS_EX2
+_UNWRITTEN = c_size_t(-1).value
+
+
+def _memory_of(process: int | None) -> tuple[int | None, int | None, int | None]:
+    """A process's commit, its working set, and the private part of that."""
+    if process is None:
+        return None, None, None
+    # Builds from before late 2023 know a shorter struct: they leave its tail alone, or refuse it.
+    counters = _Counters(PrivateUsage=_UNWRITTEN, PrivateWorkingSetSize=_UNWRITTEN)
+    try:
+        api.K32GetProcessMemoryInfo(process, byref(counters), sizeof(counters))
+    except OSError:
+        api.K32GetProcessMemoryInfo(
+            process, byref(counters), _Counters.PrivateWorkingSetSize.offset
+        )
+    private, private_resident = counters.PrivateUsage, counters.PrivateWorkingSetSize
+    return (
+        counters.PagefileUsage if private == _UNWRITTEN else private,  # Two names for commit.
+        counters.WorkingSetSize,
+        None if private_resident == _UNWRITTEN else private_resident,
+    )
+
+
+def _total(figures: Sequence[int | None]) -> int | None:
+    return None if None in figures else sum(filter(None, figures))
+
+
+def _member_totals(job: int) -> list[int | None]:
+    rows = [_memory_of(process) for _, process in processes.members(job, information.pids(job))]
+    return [_total([row[column] for row in rows]) for column in range(3)]
+
+
+def commit(job: int) -> int | None:
+    info = information.query_if_known(job, s.JOBOBJECT_MEMORY_USAGE_INFORMATION)
+    return _member_totals(job)[0] if info is None else int(info.JobMemory)
+
+
+def soft_limit(job: int) -> int | None:
+    info = information.query_if_known(job, s.JOBOBJECT_NOTIFICATION_LIMIT_INFORMATION)
+    if info is None or not info.LimitFlags & c.JOB_OBJECT_LIMIT_JOB_MEMORY:
+        return None
+    return int(info.JobMemoryLimit)
+
+
+def query_memory(job: int) -> MemoryUsage:
+    charged, resident, private_resident = _member_totals(job)
+    if (whole := information.query_if_known(job, s.JOBOBJECT_MEMORY_USAGE_INFORMATION)) is not None:
+        charged = whole.JobMemory
+    limits = information.query(job, s.JOBOBJECT_EXTENDED_LIMIT_INFORMATION)
+    is_capped = limits.BasicLimitInformation.LimitFlags & c.JOB_OBJECT_LIMIT_JOB_MEMORY
+    peak = limits.PeakJobMemoryUsed
+    if not peak and information.query(job, s.JOBOBJECT_BASIC_ACCOUNTING_INFORMATION).TotalProcesses:
+        peak = None  # No process runs on nothing, so the figure is not being kept.
+    return MemoryUsage(
+        charged_bytes=charged,
+        peak_bytes=peak,
+        required_bytes=charged,  # Commit includes no cache.
+        limit_bytes=limits.JobMemoryLimit if is_capped else None,
+        soft_limit_bytes=soft_limit(job),
+        total_bytes=resident,
+        total_memsw_bytes=charged,
+        rss_bytes=private_resident,
+    )
+
+
+def query_io(job: int) -> IoUsage:
+    info = information.query_if_known(job, s.JOBOBJECT_BASIC_AND_IO_ACCOUNTING_INFORMATION)
+    if info is None:
+        return IoUsage()
+    return IoUsage(
+        read_bytes=info.IoInfo.ReadTransferCount,
+        write_bytes=info.IoInfo.WriteTransferCount,
+        read_operations=info.IoInfo.ReadOperationCount,
+        write_operations=info.IoInfo.WriteOperationCount,
+    )
+
+
+def query_processes(job: int) -> list[ProcessUsage]:
+    found = []
+    for pid, process in processes.members(job, information.pids(job)):
+        private, resident, _ = _memory_of(process)
+        cpu = None if process is None else processes.times(process)[1] / 1e7
+        found.append(
+            ProcessUsage(pid=pid, private_bytes=private, resident_bytes=resident, cpu_seconds=cpu)
+        )
+    return found
