@@ -299,9 +299,9 @@ static BOOL my_SetInformationJobObject(HANDLE handle, int class, void *buffer, D
     return ok || fail(error);
 }
 
-static BOOL my_QueryInformationJobObject(HANDLE handle, int class, void *buffer, DWORD size, DWORD *written) {
+/* Not inlined, so that the instant answer does not pay for its stack frame. */
+static __attribute__((noinline)) BOOL find_and_query(HANDLE handle, int class, void *buffer, DWORD size, DWORD *written) {
     DWORD unused;
-    if (instant && class == JobObjectBasicAccountingInformation) return TRUE;
     Job *job = handle ? job_of(handle) : own_job();
     Job enclosing = {.rate = {
         .ControlFlags = JOB_OBJECT_CPU_RATE_CONTROL_ENABLE | JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP,
@@ -321,6 +321,11 @@ static BOOL my_QueryInformationJobObject(HANDLE handle, int class, void *buffer,
     BOOL ok = query(handle, job, class, buffer, size, written ? written : &unused);
     ReleaseSRWLockShared(&lock);
     return ok;
+}
+
+static BOOL my_QueryInformationJobObject(HANDLE handle, int class, void *buffer, DWORD size, DWORD *written) {
+    if (instant && class == JobObjectBasicAccountingInformation) return TRUE;
+    return find_and_query(handle, class, buffer, size, written);
 }
 
 static BOOL my_IsProcessInJob(HANDLE process, HANDLE job, BOOL *inside) {
