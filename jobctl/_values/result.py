@@ -8,10 +8,14 @@ from .errors import LimitExceededError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    pass
+    from typing import Any
+
+    _Base = CompletedProcess[Any]
+else:
+    _Base = CompletedProcess
 
 
-class RunResult(CompletedProcess["Any"]):
+class RunResult(_Base):
     """A ``CompletedProcess`` that also says why the command ended and what its tree used."""
 
     reason: str

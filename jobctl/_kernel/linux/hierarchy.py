@@ -19,7 +19,7 @@ V1_CONTROLLERS = ("memory", "cpuacct", "cpu", "pids")
 @functools.cache
 def _mounts() -> dict[str, tuple[str, str]]:
     """For each controller that we use: the mount point, and the group that is mounted there."""
-    found = {}
+    found: dict[str, tuple[str, str]] = {}
     for line in files.read("/proc/self/mountinfo").split("\n"):
         if " - cgroup" not in line:
             continue

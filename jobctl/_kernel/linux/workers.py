@@ -57,9 +57,13 @@ def _fork(process: BaseProcess, assign: Callable[[int], None]) -> Any:
             launcher.close()
             raise
     finally:
-        os.close(reader)
-        os.close(writer)
+        _close(reader, writer)
     return launcher
+
+
+def _close(*fds: int) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 class _ServerLauncher(popen_forkserver.Popen):
@@ -81,7 +85,7 @@ class _ServerLauncher(popen_forkserver.Popen):
             context.set_spawning_popen(None)
         self.sentinel, to_child = forkserver.connect_to_new_process(self._fds)
         # The child takes this pipe's closing for our death, so it stays open with the worker.
-        self.finalizer = util.Finalize(self, util.close_fds, (to_child, self.sentinel))
+        self.finalizer = util.Finalize(self, _close, (to_child, self.sentinel))
         try:
             self.pid = forkserver.read_signed(self.sentinel)
             self._assign(self.pid)
