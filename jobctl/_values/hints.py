@@ -18,6 +18,8 @@ _GENERAL = "Write a number with an optional suffix, such as '2', '250m', '129M' 
 
 def quantity_hint(text: str) -> str:
     """A sentence that says what to write instead of ``text``."""
+    if "{{" in text:
+        return "If this is a Helm template, render it first with `helm template`."
     match = _NUMBER_AND_UNIT.fullmatch(text.strip())
     if not match:
         return _GENERAL

@@ -1,0 +1,60 @@
+"""The command line. Each command is the module of that name, with a ``main(argv) -> int``."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import warnings
+
+from . import console
+from .arguments import Parser
+
+COMMANDS = {
+    "run": "run a command under limits",
+    "limit": "cap processes that are already running",
+    "kill": "end every process of a named job",
+    "doctor": "show what this host can enforce, and how to get the rest",
+    "task": "stand in for Hadoop's `winutils task`",
+}
+
+
+def main() -> int:
+    argv = sys.argv[1:]
+    name = _parser().parse_args(argv[:1]).command
+    command = importlib.import_module(f".{name}", __name__)
+    warnings.showwarning = lambda message, *_, **__: console.say(f"warning: {message}")
+    _unwind_on_signals()
+    try:
+        code: int = command.main(argv[1:])
+        if sys.stdout:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` has. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except (OSError, ValueError) as error:
+        console.say(console.explain(error))
+        return getattr(command, "FAILURE", 1)
+    # Windows' crash codes are unsigned, and sys.exit turns what a C long cannot hold into -1.
+    return code - 2**32 if code >= 2**31 else code
+
+
+def _parser() -> Parser:
+    listing = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
+    parser = Parser(
+        usage="%(prog)s COMMAND [--help | ARGUMENT ...]",
+        description=f"Cap, measure and end whole process trees.\n\ncommands:\n{listing}",
+    )
+    parser.add_argument("command", metavar="COMMAND", choices=COMMANDS, help=argparse.SUPPRESS)
+    return parser
+
+
+def _unwind_on_signals() -> None:
+    """Leave every ``with Job()`` before exiting, so that the tree is gone when we are."""
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands.
+            signal.signal(number, lambda received, _: sys.exit(128 + received))

@@ -1,0 +1,46 @@
+"""How the commands word what they print, and their exit codes."""
+
+import contextlib
+import sys
+
+from .. import Limits, Quantity
+
+
+def say(message: str) -> None:
+    to_stderr(f"jobctl: {' '.join(message.splitlines())}")
+
+
+def to_stderr(line: str) -> None:
+    # A closed stderr must not cost the exit code, and print would turn to stdout.
+    if sys.stderr:
+        with contextlib.suppress(OSError):
+            print(line, file=sys.stderr, flush=True)
+
+
+def explain(error: Exception) -> str:
+    """An exception's message, without Python's "[Errno 2]"."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)
+
+
+def to_json(data: object) -> str:
+    import json
+
+    return json.dumps(data, default=_plain)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Quantity):
+        return str(value)
+    return sorted(value) if isinstance(value, frozenset) else vars(value)
+
+
+def describe_limits(limits: Limits) -> str:
+    named = {"cpu": limits.cpu, "memory": limits.memory, "max-pids": limits.max_pids}
+    return ", ".join(f"{name} {limit}" for name, limit in named.items() if limit is not None)
+
+
+def shell_code(returncode: int) -> int:
+    """A death by signal N is 128 + N."""
+    return 128 - returncode if returncode < 0 else returncode
