@@ -1,0 +1,8 @@
+"""See what a job uses, and learn what to request for it."""
+
+from ._endpoint import statistics_app
+from ._recorder import record
+from ._recording import Recording
+from ._statistics import statistics
+
+__all__ = ["Recording", "record", "statistics", "statistics_app"]

@@ -1,0 +1,82 @@
+"""What ``record`` yields."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from .. import Resources
+from . import _plot
+from ._advice import Demand
+from ._samples import MI, Sample, thin
+
+_MOST_SAMPLES = 8192
+_RECENT_SAMPLES = 2048  # These are never merged,
+_OLD_SAMPLES = 2048  # and the rest are merged into at most so many.
+
+_COLUMNS = ("seconds", "cpu_cores", "memory_bytes", "processes")
+
+
+class Recording:
+    """A job's use of CPU and memory over time. It can be read while it is being made.
+
+    Its size is bounded: old samples merge, and keep their peaks. A notebook shows it as a plot.
+    """
+
+    def __init__(self) -> None:
+        self._name: str | None = None
+        # Only appended to or replaced, so that readers need no lock and this object pickles.
+        self._samples: list[Sample] = []
+        self._demand = Demand()
+        self._processors = os.cpu_count() or 1
+        self._was_cut_short = False
+
+    def _add(self, sample: Sample, throttled_seconds: float = 0) -> None:
+        samples = self._samples
+        seconds = sample.seconds - (samples[-1].seconds if samples else 0)
+        self._demand.add(sample, seconds, throttled_seconds)
+        samples.append(sample)
+        if len(samples) > _MOST_SAMPLES:
+            old, recent = samples[:-_RECENT_SAMPLES], samples[-_RECENT_SAMPLES:]
+            self._samples = thin(old, _OLD_SAMPLES) + recent
+
+    def columns(self) -> dict[str, list[Any]]:
+        """Lists of ``seconds``, ``cpu_cores``, ``memory_bytes`` and ``processes``, for pandas.
+
+        A row covers the time since the row before. Its memory is the most that was needed in that
+        time, without cache that the kernel can drop.
+        """
+        samples = self._samples.copy()
+        return {name: [getattr(sample, name) for sample in samples] for name in _COLUMNS}
+
+    def to_svg(self) -> str:
+        """A plot of CPU and memory against their limits, for light and dark backgrounds alike."""
+        return _plot.draw(self._samples.copy(), self._name)
+
+    def recommend(self) -> Resources:
+        """Requests at the 90th percentile plus 15%, and a memory limit above the peak.
+
+        After an OOM or heavy throttling, more than the limit that was hit. Raises ``ValueError``
+        if nothing was seen to run.
+        """
+        if self._demand.busy_seconds:
+            return self._demand.advise(self._processors)
+        if self._was_cut_short:
+            raise ValueError(
+                "cannot recommend resources: the job was closed before anything was seen to run "
+                "in it. Leave `with record(job)` first, and close the job afterwards."
+            )
+        raise ValueError(
+            "cannot recommend resources: nothing has run in the job during the recording. "
+            "Run the command inside `with record(job)`."
+        )
+
+    def _repr_svg_(self) -> str:
+        return self.to_svg()
+
+    def __repr__(self) -> str:
+        samples, peak = self._samples, self._demand.peak_bytes
+        name = "" if self._name is None else f" of {self._name!r}"
+        memory = "" if peak is None else f", peak memory {peak / MI:.1f}Mi"
+        seconds = samples[-1].seconds if samples else 0
+        return f"<jobctl.monitor.Recording{name}, {seconds:.1f} s{memory}>"

@@ -1,0 +1,51 @@
+"""The rows of a recording, and how they merge."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+MI = 1 << 20
+
+_Number = TypeVar("_Number", int, float)
+
+
+class Sample(NamedTuple):
+    """A job from the sample before this one until ``seconds``."""
+
+    seconds: float
+    cpu_cores: float
+    memory_bytes: int | None
+    processes: int
+    cpu_limit: float | None = None
+    memory_limit: int | None = None
+    oom_events: int = 0
+
+
+def highest(figures: Iterable[_Number | None]) -> _Number | None:
+    return max((figure for figure in figures if figure is not None), default=None)
+
+
+def thin(samples: Sequence[Sample], most: int) -> list[Sample]:
+    """At most ``most`` samples, evenly spread in time, that have all the peaks of these."""
+    if len(samples) <= most:
+        return list(samples)
+    # A power of two, so that what was merged before lies wholly within one of the new spans.
+    span = 2.0 ** math.frexp(samples[-1].seconds / most)[1]
+    groups = itertools.groupby(samples, lambda sample: sample.seconds // span)
+    return [_merge(group) for _, group in groups]
+
+
+def _merge(samples: Iterable[Sample]) -> Sample:
+    seconds, cores, memory, processes, cpu_limits, memory_limits, ooms = zip(*samples, strict=True)
+    return Sample(
+        seconds[-1],
+        max(cores),
+        highest(memory),
+        max(processes),
+        None if None in cpu_limits else max(cpu_limits),  # No limit is the highest of all.
+        None if None in memory_limits else max(memory_limits),
+        sum(ooms),
+    )
