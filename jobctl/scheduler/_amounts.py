@@ -1,0 +1,23 @@
+"""Amounts of resources that stand outside a ``resources:`` block."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+from .. import Quantity, Resources
+
+Amount: TypeAlias = str | int | float | Decimal | Quantity
+
+
+def as_resources(block: Resources | Mapping[str, Any] | None) -> Resources:
+    return block if isinstance(block, Resources) else Resources.from_mapping(block)
+
+
+def checked_amounts(amounts: Mapping[str, Amount]) -> dict[str, Quantity]:
+    """Hold names and amounts to the rules for a container's, so that a task could ask for them."""
+    try:
+        # A container's huge pages must come with cpu or memory.
+        return dict(Resources(requests={"cpu": 0}, limits=amounts).limits)
+    except (TypeError, ValueError) as error:
+        message = str(error).removeprefix("limits.").replace(" in limits", "", 1)
+        raise type(error)(message) from None

@@ -1,0 +1,95 @@
+"""Picking one ``resources:`` block from a bare block, a manifest or Helm values."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .. import Resources
+from ._documents import read_documents
+from ._fields import Field
+from ._objects import Object, Objects
+
+_MOST_LISTED = 30
+_LONGEST_KEY = 100
+
+
+@dataclass(frozen=True)
+class _Block:
+    names: tuple[str, ...]  # From the shortest to the fullest.
+    read: Callable[[], Resources]  # Only the chosen one has to be valid.
+
+
+def load_resources(path: str | os.PathLike[str], container: str | None = None) -> Resources:
+    """The block that ``container`` names, or the only one. Raises ``ValueError`` or ``OSError``."""
+    file, documents = os.fspath(path), read_documents(path)
+    if any(map(_is_object, documents)):
+        blocks = list(_containers(Objects(documents, file)))
+    elif len(documents) > 1:
+        raise ValueError(f"{file}: expected one document of values, not {len(documents)}")
+    else:
+        blocks = [block for document in documents for block in _values(Field(document, file))]
+    if not blocks:
+        raise ValueError(f"{file}: holds no container and no resources: block")
+
+    matches = [block for block in blocks if container is None or container in block.names]
+    if len(matches) == 1:
+        return matches[0].read()
+    if not matches:
+        raise ValueError(f"{file}: has no {container!r}. --container takes {_listing(blocks)}")
+    raise ValueError(
+        f"{file}: has {len(matches)} resources: blocks. "
+        f"Choose one with --container: {_listing(matches)}"
+    )
+
+
+def _is_object(document: Any) -> bool:
+    # Many charts have a value named `kind`.
+    keys = document.keys() if isinstance(document, dict) else set()
+    return "kind" in keys and bool(keys & {"apiVersion", "metadata", "spec", "items"})
+
+
+def _containers(objects: Objects) -> Iterator[_Block]:
+    def read(workload: Object, index: int) -> Resources:
+        return objects.resources(workload)[index]
+
+    for workload in objects.workloads:
+        for index, field in enumerate(workload.containers()):
+            parts = (workload.kind, workload.namespace, workload.name, field["name"].name())
+            names = tuple("/".join(parts[-length:]) for length in (1, 2, 3, 4))
+            yield _Block(names, partial(read, workload, index))
+
+
+def _values(top: Field) -> list[_Block]:
+    # At the top, these keys mean a bare block, perhaps one with a slip in its indentation.
+    is_bare = any(
+        key in ("requests", "limits") or (key in ("cpu", "memory") and not isinstance(value, dict))
+        for key, value in top.mapping().items()
+    )
+    nested = [] if is_bare else list(_search(top.value, top.owner, ()))
+    return nested or [_Block((".",), partial(_read, top))]
+
+
+def _search(value: Any, file: str, keys: tuple[str, ...]) -> Iterator[_Block]:
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        # In a role's rules, `resources` is a list.
+        if key == "resources" and not isinstance(item, list):
+            field = Field(item, file, ".".join((*keys, key)))
+            yield _Block((".".join(keys) or ".",), partial(_read, field))
+        elif isinstance(item, (dict, list)):
+            yield from _search(item, file, (*keys, str(key)[:_LONGEST_KEY]))
+
+
+def _read(field: Field) -> Resources:
+    with field.blamed():
+        return Resources.from_mapping(field.value)
+
+
+def _listing(blocks: list[_Block]) -> str:
+    """The shortest kind of name that tells them all apart."""
+    for names in zip(*(block.names for block in blocks), strict=True):
+        if len(set(names)) == len(names):
+            break
+    shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:_MOST_LISTED])
+    return shown + (f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else "")

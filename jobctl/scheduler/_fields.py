@@ -1,0 +1,110 @@
+"""Walking a user's document, so that every complaint can say where it arose."""
+
+import contextlib
+import difflib
+import re
+import reprlib
+from collections.abc import Collection, Iterator
+from typing import Any, TypeVar
+
+from .. import Quantity
+
+_T = TypeVar("_T")
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
+_HELM_VALUE = re.compile(r"\{\{-? *\.(Values|Release|Chart)\.")
+_HELM_HINT = "If this is a Helm template, render it first with `helm template`."
+
+
+class Field:
+    """A value and its place. As in Kubernetes, null is the same as absent."""
+
+    __slots__ = ("owner", "path", "value")
+
+    def __init__(self, value: Any, owner: str, path: str = "") -> None:
+        self.value, self.owner, self.path = value, owner, path
+
+    @property
+    def place(self) -> str:
+        return f"{self.owner}: {self.path}" if self.path else self.owner
+
+    def error(self, cause: str) -> ValueError:
+        return ValueError(f"{self.place}: {cause}")
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Give this place to what the block raises about the value."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise self.error(str(error)) from None
+
+    def __getitem__(self, key: str) -> "Field":
+        return Field(self.mapping().get(key), self.owner, f"{self.path}.{key}".lstrip("."))
+
+    def mapping(self) -> dict[Any, Any]:
+        return self._expect(dict, "a mapping", {})
+
+    def entries(self) -> Iterator["Field"]:
+        items: list[Any] = self._expect(list, "a list", [])
+        return (Field(item, self.owner, f"{self.path}[{i}]") for i, item in enumerate(items))
+
+    def text(self) -> str:
+        if isinstance(self.value, (int, float)):
+            # Converting it back could change it: YAML reads 010 as 8, and "no" as False.
+            raise self.error(f"must be text, not {self._shown()}. Put it in quotes.")
+        text = self._expect(str, "text", "")
+        if _HELM_VALUE.search(text):
+            raise self.error(f"{self._shown()} has not been filled in. {_HELM_HINT}")
+        if re.search("[\0\ud800-\udfff]", text):
+            raise self.error(f"{self._shown()} holds a character that no command can be given")
+        return text
+
+    def name(self, default: str | None = None) -> str:
+        if not (name := self.text() or default):
+            raise self.error("is missing")
+        if not _NAME.fullmatch(name):
+            hint = _HELM_HINT if "{{" in name else "Use up to 253 letters, digits and '_.-'."
+            raise self.error(f"{self._shown()} is not a name. {hint}")
+        return name
+
+    def count(self, default: int) -> int:
+        if not 0 <= (number := self._expect(int, "a whole number", default)) < 2**31:
+            raise self.error(f"must be from 0 to {2**31 - 1}")
+        return number
+
+    def amounts(self) -> dict[str, Quantity]:
+        amounts = {}
+        for name, amount in self.mapping().items():
+            if amount is not None:
+                with self[name].blamed():
+                    amounts[str(name)] = Quantity(amount)
+        return amounts
+
+    def refuse(self, key: str, cause: str) -> None:
+        if self[key].value:
+            raise self[key].error(cause)
+
+    def refuse_misspelt(self, known: Collection[str]) -> None:
+        """Kubernetes has many more fields than we read, so only a near miss is an error."""
+        for key in self.mapping():
+            if key in ("requests", "limits"):
+                raise self[key].error("belongs under a container's 'resources'")
+            if key not in known and isinstance(key, str) and len(key) < 30:
+                for nearest in difflib.get_close_matches(key, known, n=1, cutoff=0.8):
+                    raise self.error(f"unknown field {key!r}. Did you mean {nearest!r}?")
+
+    def _expect(self, kind: type[_T], described: str, default: _T) -> _T:
+        if self.value is None:
+            return default
+        if type(self.value) is not kind:
+            hint = f". {_HELM_HINT}" if isinstance(self.value, str) and "{{" in self.value else ""
+            raise self.error(f"must be {described}, not {self._shown()}{hint}")
+        return self.value
+
+    def _shown(self) -> str:
+        if isinstance(self.value, (dict, list)):
+            return "a list" if isinstance(self.value, list) else "a mapping"
+        if isinstance(self.value, int) and self.value.bit_length() > 64:
+            return "a huge number"
+        return reprlib.repr(self.value)

@@ -1,0 +1,94 @@
+"""Finding the Kubernetes objects that matter to us among a file's documents."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .. import Resources
+from ._fields import Field
+from ._limit_ranges import LimitRanges
+
+_CONTROLLERS = ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "ReplicationController")
+_WORKLOADS = ("Pod", "Job", "CronJob", *_CONTROLLERS)
+_KINDS = {kind.lower(): kind for kind in (*_WORKLOADS, "ResourceQuota", "LimitRange")}
+
+_POD_FIELDS = ("containers", "initContainers", "resources", "activeDeadlineSeconds")
+_CONTAINER_FIELDS = ("name", "command", "args", "env", "envFrom", "workingDir", "resources")
+
+
+@dataclass(frozen=True)
+class Object:
+    kind: str
+    name: str
+    namespace: str
+    spec: Field  # A CronJob's is that of its Job.
+
+    @property
+    def pod_spec(self) -> Field:
+        return self.spec if self.kind == "Pod" else self.spec["template"]["spec"]
+
+    def containers(self) -> list[Field]:
+        """The init containers, and then the others."""
+        pod = self.pod_spec
+        return [*pod["initContainers"].entries(), *pod["containers"].entries()]
+
+
+class Objects:
+    """A file's workloads and quotas, and the LimitRanges that apply wherever they stand in it."""
+
+    def __init__(self, documents: list[Any], file: str) -> None:
+        self.workloads: list[Object] = []
+        self.quotas: list[Object] = []
+        self._ranges: defaultdict[str, LimitRanges] = defaultdict(LimitRanges)
+        tops = (Field(item, f"{file}: document {i}") for i, item in enumerate(documents, 1))
+        for found in _find(tops, file, set()):
+            if found.kind == "LimitRange":
+                self._ranges[found.namespace].add(found.spec)
+            else:
+                (self.quotas if found.kind == "ResourceQuota" else self.workloads).append(found)
+
+    def resources(self, workload: Object) -> list[Resources]:
+        """Those of each of its containers, defaulted and checked."""
+        pod, ranges = workload.pod_spec, self._ranges[workload.namespace]
+        pod.refuse_misspelt(_POD_FIELDS)
+        pod.refuse(
+            "resources", "pod-level resources are not supported. Give each container its own."
+        )
+        if not (main := len(list(pod["containers"].entries()))):
+            raise pod["containers"].error("is missing")
+        found = []
+        for container in workload.containers():
+            container.refuse_misspelt(_CONTAINER_FIELDS)
+            found.append(ranges.apply(container["resources"]))
+        ranges.check_pod(pod, found[:-main], found[-main:])
+        return found
+
+
+def _find(
+    fields: Iterable[Field], file: str, seen: set[str], implied_kind: str = ""
+) -> Iterator[Object]:
+    for field in fields:
+        if not (kind := field["kind"].text() or implied_kind):
+            raise field.error("has no 'kind', so it is not a Kubernetes object")
+        if kind.endswith("List"):
+            # The API server leaves `kind` out of the items of a PodList.
+            yield from _find(field["items"].entries(), file, seen, kind.removesuffix("List"))
+        elif known := _KINDS.get(kind.lower()):
+            if kind != known:
+                raise field["kind"].error(f"unknown kind {kind!r}. Did you mean {known!r}?")
+            yield _read(kind, field, file, seen)
+
+
+def _read(kind: str, field: Field, file: str, seen: set[str]) -> Object:
+    metadata = field["metadata"]
+    is_generated = metadata["generateName"].value and not metadata["name"].value
+    name = metadata["generateName"].name().rstrip("-") if is_generated else metadata["name"].name()
+    namespace = metadata["namespace"].name("default")
+    title = f"{kind} {namespace}/{name}"
+    if not is_generated:
+        if title in seen:
+            raise field.error(f"{title} is defined twice")
+        seen.add(title)
+    spec = Field(field.value, f"{file}: {title}")["spec"]
+    return Object(kind, name, namespace, spec["jobTemplate"]["spec"] if kind == "CronJob" else spec)
