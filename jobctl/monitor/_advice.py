@@ -49,13 +49,13 @@ class Demand:
         self._memory_limit: int | None = None
         self._memory_limit_hit = 0
 
-    def add(self, sample: Sample, seconds: float, throttled_seconds: float) -> None:
+    def add(self, sample: Sample, seconds: float) -> None:
         if sample.oom_events:
             # The limit may have been changed since the last sample, before the OOM or after it.
             limits = self._memory_limit_hit, self._memory_limit, sample.memory_limit
             self._memory_limit_hit = highest(limits) or 0
-        if throttled_seconds:
-            self._throttled_seconds += throttled_seconds
+        if sample.throttled_seconds:
+            self._throttled_seconds += sample.throttled_seconds
             self._cpu_limit_hit = max(self._cpu_limit_hit, sample.cpu_limit or self._cpu_limit or 0)
         self._cpu_limit, self._memory_limit = sample.cpu_limit, sample.memory_limit
 

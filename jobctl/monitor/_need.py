@@ -4,14 +4,16 @@ The kernel's peak misses no spike, but on Linux it counts file cache. A look lea
 out, but misses what has come and gone. Between them they give the need.
 """
 
+import math
+
 from .. import MemoryUsage
 from ._samples import MI
 
 _NOISE = 4 * MI  # Linux counts in batches, and a look reads its files one after another.
 
-_LEAST_PAUSE = 0.005
-_LOOKS_PER_SECOND = 15  # In the long run. A quiet job saves them up for a burst.
-_MOST_SAVED_LOOKS = 100
+_LEAST_PAUSE = 0.01
+_SPARE_LOOKS_PER_SECOND = 2  # Besides the samples. A quiet job saves them up for a burst.
+_MOST_SPARE_LOOKS = 100
 
 
 def cache_of(usage: MemoryUsage) -> int:
@@ -41,16 +43,21 @@ class Pace:
     """When to look again. Cache that moves between two looks blurs the need by as much."""
 
     def __init__(self) -> None:
-        self.pause = _LEAST_PAUSE  # A command is probably about to start.
-        self._saved_looks: float = _MOST_SAVED_LOOKS
+        self._pause = _LEAST_PAUSE  # A command is probably about to start.
+        self._looked = 0.0
+        self._spare_looks: float = _MOST_SPARE_LOOKS
+
+    @property
+    def next_look(self) -> float:
+        return self._looked + self._pause if self._spare_looks >= 1 else math.inf
+
+    def spend(self) -> None:
+        self._spare_looks -= 1
 
     def note(self, before: MemoryUsage, now: MemoryUsage, seconds: float) -> None:
-        moved = abs(cache_of(now) - cache_of(before))
+        elapsed, self._looked = seconds - self._looked, seconds
+        earned = elapsed * _SPARE_LOOKS_PER_SECOND
+        self._spare_looks = min(self._spare_looks + earned, _MOST_SPARE_LOOKS)
+        moved = max(abs(cache_of(now) - cache_of(before)), 1)
         tolerable = max(_NOISE / 2, (now.required_bytes or 0) / 20)
-        wanted = seconds * 2
-        if moved:
-            wanted = min(wanted, seconds * tolerable / moved)
-        earned = seconds * _LOOKS_PER_SECOND
-        self._saved_looks = min(max(self._saved_looks + earned - 1, 0), _MOST_SAVED_LOOKS)
-        affordable = (1 - self._saved_looks) / _LOOKS_PER_SECOND
-        self.pause = max(wanted, affordable, _LEAST_PAUSE)
+        self._pause = max(elapsed * min(tolerable / moved, 2), _LEAST_PAUSE)

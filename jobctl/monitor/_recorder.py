@@ -61,13 +61,13 @@ class _Recorder:
                 if sampler.now() < due:
                     sampler.look()
                 else:
-                    self.recording._add(*sampler.sample())
+                    self.recording._add(sampler.sample())
             except (ValueError, OSError) as error:
                 if is_gone(self._job, error):
                     return self._cut_short()
                 self.stopping.wait(self._interval)  # Descriptors may have run out for a while.
             # On the same grid however late this was, and with no rush to catch up.
-            if (late := sampler.sampled - due) >= 0:
+            if (late := sampler.last_sample - due) >= 0:
                 due += (math.floor(late / self._interval) + 1) * self._interval
         return None
 
@@ -75,7 +75,7 @@ class _Recorder:
         if self.recording._was_cut_short:
             return
         try:
-            self.recording._add(*self._sampler.sample(is_last=True))
+            self.recording._add(self._sampler.sample(is_last=True))
         except (ValueError, OSError) as error:
             if not is_gone(self._job, error):
                 raise

@@ -31,10 +31,10 @@ class Recording:
         self._processors = os.cpu_count() or 1
         self._was_cut_short = False
 
-    def _add(self, sample: Sample, throttled_seconds: float = 0) -> None:
+    def _add(self, sample: Sample) -> None:
         samples = self._samples
         seconds = sample.seconds - (samples[-1].seconds if samples else 0)
-        self._demand.add(sample, seconds, throttled_seconds)
+        self._demand.add(sample, seconds)
         samples.append(sample)
         if len(samples) > _MOST_SAMPLES:
             old, recent = samples[:-_RECENT_SAMPLES], samples[-_RECENT_SAMPLES:]

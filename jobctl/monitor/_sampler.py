@@ -11,6 +11,7 @@ from ._samples import Sample, highest
 
 _PERIOD_SECONDS = 0.1  # Linux's, for `throttled_periods`.
 _NEAR_THE_CAP = 0.9
+_REVIEW_SECONDS = 0.5
 
 
 class _Clocks(NamedTuple):
@@ -27,38 +28,37 @@ class Sampler:
         # Not monotonic(), which moves in steps of 16 ms on Windows before Python 3.13.
         self._started = time.perf_counter()
         self._first = self._earlier = self._last = self._read_clocks()
-        self._oom_events = job.oom_events or 0
         self._first_memory = self._memory = job.query_memory()
-        self._looked = 0.0
         self._need: int | None = None
-        self._has_seen_a_process = False
         self._pace = Pace()
-        self._limits = job.limits
+        self._has_seen_a_process = False
+        self._review()
+        self._oom_events_told = self._oom_events
+        self._previous = self._compose(0.0, 0.0, 0)
 
     def now(self) -> float:
         return time.perf_counter() - self._started
 
     @property
-    def sampled(self) -> float:
-        return self._last.seconds
+    def last_sample(self) -> float:
+        return self._previous.seconds
 
     @property
     def next_look(self) -> float:
-        return self._looked + self._pace.pause
+        return self._pace.next_look
 
     def look(self) -> None:
-        """Read memory alone, towards the next sample."""
-        before, memory, now = self._memory, self._job.query_memory(), self.now()
-        self._need = highest((self._need, need_between(before, memory)))
-        self._pace.note(before, memory, now - self._looked)
-        self._memory, self._looked = memory, now
+        """Read memory alone, between two samples."""
+        self._pace.spend()
+        self._read_memory()
 
-    def sample(self, *, is_last: bool = False) -> tuple[Sample, float]:
-        """The time since the last sample, and for how many seconds of it the CPU cap bound."""
-        self.look()
+    def sample(self, *, is_last: bool = False) -> Sample:
+        """The time since the last sample."""
+        self._read_memory()
         processes = len(self._job.pids())
-        self._limits = self._job.limits
         self._has_seen_a_process |= processes > 0
+        if is_last or self._may_have_news(processes):
+            self._review()
         clocks = self._read_clocks()
         if is_last and self._missed_the_whole_run(clocks):
             self._need = (self._memory.peak_bytes or 0) - cache_of(self._first_memory)
@@ -67,33 +67,62 @@ class Sampler:
         is_sliver = clocks.seconds - self._last.seconds < self._interval / 2
         since = self._earlier if is_sliver else self._last
         cores = max(clocks.cpu_seconds - since.cpu_seconds, 0) / (clocks.seconds - since.seconds)
-        sample = self._finish(clocks.seconds, cores, processes)
-        throttled_seconds = _throttled_seconds(self._last, clocks, sample)
+        throttled_seconds = self._throttled_seconds(clocks, cores)
         self._earlier, self._last = self._last, clocks
-        return sample, throttled_seconds
+        self._previous = self._compose(clocks.seconds, cores, processes, throttled_seconds)
+        return self._previous
 
     def remainder(self) -> Sample | None:
         """What is known of the time since the last sample, once the job has gone."""
-        sample = self._finish(self.now(), 0.0, 0)
-        return sample if sample.memory_bytes is not None or sample.oom_events else None
+        self._oom_events = self._job.oom_events or 0
+        sample = self._compose(self.now(), 0.0, 0)
+        return sample if sample.memory_bytes or sample.oom_events else None
 
-    def _finish(self, seconds: float, cores: float, processes: int) -> Sample:
-        oom_events, cpu, memory = self._job.oom_events or 0, self._limits.cpu, self._limits.memory
-        sample = Sample(
+    def _compose(
+        self, seconds: float, cores: float, processes: int, throttled_seconds: float = 0
+    ) -> Sample:
+        need, self._need = self._need, None
+        told, self._oom_events_told = self._oom_events_told, self._oom_events
+        return Sample(
             seconds,
             cores,
-            self._need,
+            need,
             processes,
-            cpu_limit=None if cpu is None else float(cpu),
-            memory_limit=None if memory is None else memory.value,
-            oom_events=oom_events - self._oom_events,
+            cpu_limit=self._cpu_limit,
+            memory_limit=self._memory.limit_bytes,
+            oom_events=self._oom_events - told,
+            throttled_seconds=throttled_seconds,
         )
-        self._need, self._oom_events = None, oom_events
-        return sample
 
     def _read_clocks(self) -> _Clocks:
         cpu = self._job.query_accounting()
         return _Clocks(self.now(), cpu.cpu_seconds, cpu.throttled_periods)
+
+    def _read_memory(self) -> None:
+        before, self._memory = self._memory, self._job.query_memory()
+        self._need = highest((self._need, need_between(before, self._memory)))
+        self._pace.note(before, self._memory, self.now())
+
+    def _review(self) -> None:
+        """Read what seldom changes. In every sample, it would be half of the cost."""
+        cap = self._job.limits.cpu
+        self._cpu_limit = None if cap is None else float(cap)
+        self._oom_events = self._job.oom_events or 0
+        self._reviewed = self.now()
+
+    def _may_have_news(self, processes: int) -> bool:
+        return (
+            processes < self._previous.processes
+            or self._memory.limit_bytes != self._previous.memory_limit
+            or self.now() - self._reviewed >= _REVIEW_SECONDS
+        )
+
+    def _throttled_seconds(self, now: _Clocks, cores: float) -> float:
+        if now.throttled_periods is not None:
+            return (now.throttled_periods - (self._last.throttled_periods or 0)) * _PERIOD_SECONDS
+        # Windows keeps no count, so running at the cap has to stand for being held back by it.
+        is_at_cap = self._cpu_limit and cores >= _NEAR_THE_CAP * self._cpu_limit
+        return now.seconds - self._last.seconds if is_at_cap else 0
 
     def _missed_the_whole_run(self, clocks: _Clocks) -> bool:
         """Whether all that we know of a run's memory is that it stayed under an earlier peak."""
@@ -101,11 +130,3 @@ class Sampler:
         has_run = clocks.cpu_seconds > self._first.cpu_seconds
         is_old_peak = peak is not None and peak == self._first_memory.peak_bytes
         return has_run and is_old_peak and not self._has_seen_a_process
-
-
-def _throttled_seconds(before: _Clocks, now: _Clocks, sample: Sample) -> float:
-    if now.throttled_periods is not None:
-        return (now.throttled_periods - (before.throttled_periods or 0)) * _PERIOD_SECONDS
-    # Windows keeps no count, so running at the cap has to stand for being held back by it.
-    is_at_cap = sample.cpu_limit and sample.cpu_cores >= _NEAR_THE_CAP * sample.cpu_limit
-    return now.seconds - before.seconds if is_at_cap else 0

@@ -22,6 +22,7 @@ class Sample(NamedTuple):
     cpu_limit: float | None = None
     memory_limit: int | None = None
     oom_events: int = 0
+    throttled_seconds: float = 0
 
 
 def highest(figures: Iterable[_Number | None]) -> _Number | None:
@@ -39,13 +40,14 @@ def thin(samples: Sequence[Sample], most: int) -> list[Sample]:
 
 
 def _merge(samples: Iterable[Sample]) -> Sample:
-    seconds, cores, memory, processes, cpu_limits, memory_limits, ooms = zip(*samples, strict=True)
+    times, cores, memory, processes, caps, limits, ooms, throttled = zip(*samples, strict=True)
     return Sample(
-        seconds[-1],
+        times[-1],
         max(cores),
         highest(memory),
         max(processes),
-        None if None in cpu_limits else max(cpu_limits),  # No limit is the highest of all.
-        None if None in memory_limits else max(memory_limits),
+        None if None in caps else max(caps),  # No limit is the highest of all.
+        None if None in limits else max(limits),
         sum(ooms),
+        sum(throttled),
     )

@@ -1,0 +1,111 @@
+"""Show the CPU and memory that named jobs are using, beside their limits.
+
+Memory leaves out cache that the kernel can drop.
+"""
+
+import errno
+import os
+import sys
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .. import Job, Limits, list_jobs
+from . import console
+from .arguments import Parser
+
+_FIRST_SECONDS = 0.5  # CPU use is a rate, so even one table takes two readings.
+_REFRESH_SECONDS = 1.0
+_HEADINGS = ("NAME", "CPU(cores)", "MEMORY(bytes)", "CPU(limit)", "MEMORY(limit)", "PROCESSES")
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+class _Reading(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    memory_bytes: int | None
+    processes: int
+    limits: Limits
+
+
+class _Row(NamedTuple):
+    name: str
+    cpu_cores: float | None
+    memory_bytes: int | None
+    processes: int
+    limits: Limits
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("top", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="by default, every named job")
+    parser.add_argument("--watch", action="store_true", help="refresh each second, until Ctrl+C")
+    parser.add_json()
+    options = parser.parse_intermixed_args(argv)
+    names = list(dict.fromkeys(options.names))
+
+    # A slip in a name is an error now. Later, a job may end and come back.
+    before = {name: _read(name) for name in names} if names else _read_present(list_jobs())
+    time.sleep(_FIRST_SECONDS if before else 0)
+    while True:
+        now = _read_present(names or list_jobs())
+        rows = [_row(name, before.get(name), reading) for name, reading in now.items()]
+        if options.json:
+            print(console.to_json([row._asdict() for row in rows]), flush=True)
+        else:
+            print(_as_frame(_table(rows)) if options.watch else _table(rows), flush=True)
+        if not options.watch:
+            return 0
+        before = now
+        time.sleep(_REFRESH_SECONDS)
+
+
+def _read(name: str) -> _Reading:
+    # Closed again at once: an open handle would keep an ended job, and its name, in existence.
+    with Job.open(name) as job:
+        memory, processes, limits = job.query_memory().required_bytes, len(job.pids()), job.limits
+        cpu_seconds = job.query_accounting().cpu_seconds
+        return _Reading(time.perf_counter(), cpu_seconds, memory, processes, limits)
+
+
+def _read_present(names: Iterable[str]) -> dict[str, _Reading]:
+    readings = {}
+    for name in names:
+        try:
+            readings[name] = _read(name)
+        except OSError as error:  # One job that cannot be read should not hide the others.
+            if error.errno not in (errno.ENOENT, errno.ENODEV):
+                console.say(f"cannot read {name}: {console.explain(error)}")
+    return readings
+
+
+def _row(name: str, before: _Reading | None, now: _Reading) -> _Row:
+    cores = None
+    if before and now.cpu_seconds >= before.cpu_seconds:  # Or it is a new job of the same name.
+        cores = (now.cpu_seconds - before.cpu_seconds) / (now.seconds - before.seconds)
+    return _Row(name, cores, now.memory_bytes, now.processes, now.limits)
+
+
+def _table(rows: list[_Row]) -> str:
+    lines = [_HEADINGS, *map(_cells, rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _cells(row: _Row) -> tuple[str, ...]:
+    cpu, memory = row.limits.cpu, row.limits.memory
+    return (
+        row.name,
+        "<unknown>" if row.cpu_cores is None else f"{row.cpu_cores * 1000:.0f}m",
+        "<unknown>" if row.memory_bytes is None else f"{row.memory_bytes >> 20}Mi",
+        "<none>" if cpu is None else f"{cpu.milli_value}m",
+        "<none>" if memory is None else f"{memory.value >> 20}Mi",
+        str(row.processes),
+    )
+
+
+def _as_frame(table: str) -> str:
+    """In place of the last table, or below it. A Windows console sets no TERM."""
+    if sys.stdout and sys.stdout.isatty() and os.getenv("TERM", "dumb") != "dumb":
+        return _CLEAR_SCREEN + table
+    return f"{table}\n"
