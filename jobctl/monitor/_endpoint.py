@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from .. import Job
 from ._statistics import is_gone, statistics
 
 _PATH = "/monitor/statistics"
+
+_Measure = Callable[[Job], Mapping[str, object]]
 
 
 def statistics_app(jobs: Callable[[], Iterable[Job]]) -> WSGIApplication:
@@ -21,7 +23,10 @@ def statistics_app(jobs: Callable[[], Iterable[Job]]) -> WSGIApplication:
         raise TypeError(
             f"jobs must be a callable, such as `lambda: [job]`, not {type(jobs).__name__}"
         )
+    return make_app(jobs, statistics)
 
+
+def make_app(jobs: Callable[[], Iterable[Job]], measure: _Measure) -> WSGIApplication:
     def app(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
         method, headers = environ["REQUEST_METHOD"], {"Content-Type": "text/plain; charset=utf-8"}
         if environ.get("PATH_INFO") != _PATH:
@@ -31,7 +36,7 @@ def statistics_app(jobs: Callable[[], Iterable[Job]]) -> WSGIApplication:
             headers["Allow"] = "GET"
         else:
             # A copy, since the caller's collection may change while the kernel is being asked.
-            status, text = "200 OK", json.dumps(list(_executors(list(jobs()))))
+            status, text = "200 OK", json.dumps(list(_executors(list(jobs()), measure)))
             headers = {"Content-Type": "application/json", "Cache-Control": "no-store"}
         body = f"{text}\n".encode()
         start_response(status, [*headers.items(), ("Content-Length", str(len(body)))])
@@ -40,10 +45,10 @@ def statistics_app(jobs: Callable[[], Iterable[Job]]) -> WSGIApplication:
     return app
 
 
-def _executors(jobs: list[Job]) -> Iterator[dict[str, object]]:
+def _executors(jobs: list[Job], measure: _Measure) -> Iterator[dict[str, object]]:
     for job in jobs:
         try:
-            figures = statistics(job)
+            figures = measure(job)
         except (ValueError, OSError) as error:
             if is_gone(job, error):
                 continue
@@ -54,5 +59,5 @@ def _executors(jobs: list[Job]) -> Iterator[dict[str, object]]:
             "executor_name": name,
             "framework_id": "jobctl",
             "source": name,
-            "statistics": figures,
+            "statistics": dict(figures),
         }
