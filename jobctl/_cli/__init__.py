@@ -7,13 +7,16 @@ import signal
 import sys
 import warnings
 
-from . import console
+from . import console, signals
 from .arguments import Parser
 
 COMMANDS = {
     "run": "run a command under limits",
     "limit": "cap processes that are already running",
+    "top": "show what named jobs use",
     "kill": "end every process of a named job",
+    "batch": "run a manifest's containers as local commands, each when it fits",
+    "resources": "show what this host offers to batch",
     "doctor": "show what this host can enforce, and how to get the rest",
     "task": "stand in for Hadoop's `winutils task`",
 }
@@ -24,13 +27,15 @@ def main() -> int:
     name = _parser().parse_args(argv[:1]).command
     command = importlib.import_module(f".{name}", __name__)
     warnings.showwarning = lambda message, *_, **__: console.say(f"warning: {message}")
-    _unwind_on_signals()
+    signals.unwind_on_signals()
     try:
         code: int = command.main(argv[1:])
         if sys.stdout:
             sys.stdout.flush()
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        code = signals.die_of(signal.SIGINT)
+    except signals.Signalled as signalled:
+        code = signals.die_of(signalled.number)
     except BrokenPipeError:
         # The reader has seen enough, as `head` has. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -50,11 +55,3 @@ def _parser() -> Parser:
     )
     parser.add_argument("command", metavar="COMMAND", choices=COMMANDS, help=argparse.SUPPRESS)
     return parser
-
-
-def _unwind_on_signals() -> None:
-    """Leave every ``with Job()`` before exiting, so that the tree is gone when we are."""
-    for name in ("SIGTERM", "SIGHUP"):
-        number = getattr(signal, name, None)
-        if number and signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands.
-            signal.signal(number, lambda received, _: sys.exit(128 + received))

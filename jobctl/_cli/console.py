@@ -1,6 +1,5 @@
 """How the commands word what they print, and their exit codes."""
 
-import contextlib
 import sys
 
 from .. import Limits, Quantity
@@ -13,15 +12,20 @@ def say(message: str) -> None:
 def to_stderr(line: str) -> None:
     # A closed stderr must not cost the exit code, and print would turn to stdout.
     if sys.stderr:
-        with contextlib.suppress(OSError):
+        try:
             print(line, file=sys.stderr, flush=True)
+        except OSError:
+            sys.stderr = None  # Or Python would try again at exit, and then exit with 120.
 
 
-def explain(error: Exception) -> str:
-    """An exception's message, without Python's "[Errno 2]"."""
+def explain(error: Exception, *, has_best_effort: bool = True) -> str:
+    """An exception's message, without Python's "[Errno 2]" or its keyword arguments."""
+    message = str(error)
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error)
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if not has_best_effort:
+        message = message.removesuffix(" To run without it, pass best_effort=True.")
+    return message.replace("best_effort=True", "--best-effort")
 
 
 def to_json(data: object) -> str:

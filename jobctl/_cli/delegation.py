@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from .. import UnsupportedError
 
 _MARK = "JOBCTL_RESTARTED"
-_restarted = os.environ.pop(_MARK, None) is not None  # The user's command must not inherit it.
+restarted = os.environ.pop(_MARK, None) is not None  # The user's command must not inherit it.
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def restart_if_needed() -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
-        if _restarted or "systemd-run" not in str(error):
+        if restarted or "systemd-run" not in str(error):
             raise
         try:
             scope = _scope_command()
@@ -32,10 +32,14 @@ def restart_if_needed() -> Iterator[None]:
         os.execvpe(again[0], again, os.environ | {_MARK: "1"})
 
 
+def hint() -> str:
+    manager = " --user" if sys.platform == "linux" and os.geteuid() else ""
+    return f"systemd-run{manager} --scope -p Delegate=yes"
+
+
 def _scope_command() -> list[str]:
     """A command that was seen to work. Its own failure would pass for that of the user's."""
-    manager = ["--user"] if sys.platform == "linux" and os.geteuid() else []
-    scope = ["systemd-run", *manager, "--scope", "--quiet", "--collect", "-p", "Delegate=yes"]
+    scope = [*hint().split(), "--quiet", "--collect"]
     # Newer versions expand $NAME in arguments. Those that lack the option do not.
     for command in ([*scope, "--expand-environment=no"], scope):
         trial = subprocess.run([*command, "true"], stdin=subprocess.DEVNULL, capture_output=True)

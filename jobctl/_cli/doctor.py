@@ -3,8 +3,10 @@
 Exits with 1 unless both CPU and memory can be capped.
 """
 
-from .. import capabilities
-from . import console
+import contextlib
+
+from .. import Job, capabilities
+from . import console, delegation
 from .arguments import Parser
 
 
@@ -13,6 +15,9 @@ def main(argv: list[str]) -> int:
     parser.add_json()
     options = parser.parse_args(argv)
 
+    # Answer for the place where `run` would work. If there is none, the reasons say why.
+    with contextlib.suppress(OSError), delegation.restart_if_needed():
+        Job().close()
     found = dict(capabilities())
     if options.json:
         print(console.to_json(found))
@@ -22,6 +27,9 @@ def main(argv: list[str]) -> int:
             first = explained.setdefault(capability.reason, name)
             reason = capability.reason if first == name else f"see {first}"
             print(f"{name:<14}{'yes' if capability.available else f'no: {reason}'}")
-        if any("systemd-run" in (reason or "") for reason in explained):
-            print("jobctl's own commands start themselves through systemd-run when they need to.")
+        if delegation.restarted:
+            print(
+                "This holds in a scope from systemd, which jobctl's commands get for themselves. "
+                f"Start a program that uses the library with `{delegation.hint()} COMMAND`."
+            )
     return 0 if found["cpu_limit"].available and found["memory_limit"].available else 1

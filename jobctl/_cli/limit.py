@@ -4,9 +4,11 @@ A second call changes only the limits that it gives.
 """
 
 import contextlib
+import errno
 import itertools
+import sys
 
-from .. import Job, list_jobs
+from .. import Job, Limits, list_jobs
 from . import console
 from .arguments import Parser, count
 from .delegation import restart_if_needed
@@ -21,21 +23,31 @@ def main(argv: list[str]) -> int:
     if not (options.cpu or options.memory):
         parser.error("give --cpu, --memory or both")
 
-    capped, failures = [], []
+    capped: dict[int, tuple[str | None, Limits]] = {}
+    covered: dict[int, int] = {}  # `pgrep` lists descendants too, which are in a job by then.
+    failures = []
     for pid in dict.fromkeys(options.pids):
+        if pid in covered:
+            capped[pid] = capped[covered[pid]]
+            continue
         try:
             with _cap(pid, options.cpu, options.memory) as job:
-                capped.append((pid, job.name, job.limits))
+                capped[pid] = job.name, job.limits
+                covered |= dict.fromkeys(job.pids(), pid)
         except OSError as error:
-            failures.append(f"cannot limit {pid}: {console.explain(error)}")
+            cause = console.explain(error, has_best_effort=False)
+            if sys.platform == "linux" and error.errno == errno.EACCES:
+                cause += ". That cgroup is not yours to change: use sudo, or `jobctl run`."
+            failures.append(f"cannot limit {pid}: {cause}")
 
     # Printed last, since a restart in mid-loop begins again.
     for failure in failures:
         console.say(failure)
     if options.json:
-        print(console.to_json([{"pid": p, "name": n, "limits": limits} for p, n, limits in capped]))
+        rows = [{"pid": p, "name": name, "limits": limits} for p, (name, limits) in capped.items()]
+        print(console.to_json(rows))
     else:
-        for pid, name, limits in capped:
+        for pid, (name, limits) in capped.items():
             print(f"{pid} is in job {name}: {console.describe_limits(limits)}")
     return 1 if failures else 0
 

@@ -4,45 +4,47 @@ Exits with the command's code, or 137 out of memory, 124 timed out, 125 jobctl f
 126 the command cannot be run, 127 it was not found.
 """
 
+from __future__ import annotations
+
 import argparse
-import errno
+import contextlib
 import os
 
-from .. import Job, Resources, RunResult
-from . import console, summary
+from .. import Job
+from . import console, program, signals, summary
 from .arguments import Parser, count, seconds
 from .delegation import restart_if_needed
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..monitor import Recording
+
 FAILURE = 125
 _LIMIT_CODES = {"oom": 137, "timeout": 124, "cpu_timeout": 124}
-_START_CODES = {errno.ENOENT: 127, errno.ENOTDIR: 126, errno.EACCES: 126, errno.ENOEXEC: 126}
 
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
-    with _make_job(options) as job:
+    with _make_job(options) as job, signals.relayed_to(job) as received:
         limits = job.limits
         try:
-            result = job.run(
-                options.command,
-                timeout=options.timeout,
-                cpu_timeout=options.cpu_timeout,
-                close_fds=False,  # make's jobserver and a shell's <(...) are descriptors too.
-            )
+            with _record(job, options) as recording:
+                result = job.run(
+                    program.resolve(options.command),
+                    timeout=options.timeout,
+                    cpu_timeout=options.cpu_timeout,
+                    close_fds=False,  # make's jobserver and a shell's <(...) are descriptors too.
+                )
         except OSError as error:
-            if error.errno not in _START_CODES or error.filename not in (None, options.command[0]):
+            if not (code := program.failure_code(error, options.command)):
                 raise
             console.say(f"cannot run {options.command[0]!r}: {error.strerror}")
-            return _START_CODES[error.errno]
+            return code
 
-    if options.json:
-        console.to_stderr(console.to_json(summary.as_dict(result, limits)))
-    elif not options.quiet:
-        console.say(summary.as_line(result, limits, options.timeout, options.cpu_timeout))
-    if options.report:
-        with open(options.report, "w", encoding="utf-8") as file:
-            print(console.to_json(summary.as_dict(result, limits)), file=file)
-    return _exit_code(result)
+    summary.publish(result, limits, recording, options)
+    if received and result.reason == "killed":
+        raise signals.Signalled(received[0])
+    return _LIMIT_CODES.get(result.reason, console.shell_code(result.returncode))
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -51,11 +53,14 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_limits()
     add = parser.add_argument
     add("--max-pids", type=count, metavar="N", help="processes on Windows, threads on Linux")
-    add("-f", "--file", help="take limits from a Kubernetes resources: block, in YAML or JSON")
+    add("-f", "--file", help="take limits from a resources: block, a manifest or Helm values")
+    add("--container", metavar="NAME", help="which of the file's blocks to take")
     add("--timeout", type=seconds, metavar="SECONDS", help="of wall time")
     add("--cpu-timeout", type=seconds, metavar="SECONDS", help="of the whole tree's CPU time")
     add("--name", help="a name by which other commands can find the job")
     add("--best-effort", action="store_true", help="run even if a limit cannot be enforced")
+    add("--recommend", action="store_true", help="advise a resources: block from what was used")
+    add("--plot", type=_output_file, metavar="FILE", help="draw CPU and memory there as SVG")
     add("--report", type=_output_file, metavar="FILE", help="write the result there as JSON")
     style = parser.add_mutually_exclusive_group().add_argument
     style("--quiet", action="store_true", help="print no summary")
@@ -65,10 +70,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     options = parser.parse_args(argv)
     if options.command[:1] == ["--"]:
         del options.command[0]
-    if not options.command:
+    if not any(options.command[:1]):
         parser.error("give a command to run, after --")
     if options.file is not None and (options.cpu or options.memory):
         parser.error("give either -f, or --cpu and --memory")
+    if options.file is None and options.container is not None:
+        parser.error("--container needs -f")
     return options
 
 
@@ -88,30 +95,31 @@ def _make_job(options: argparse.Namespace) -> Job:
     with restart_if_needed():
         resources = None
         if options.file is not None:
+            from ..scheduler._blocks import load_resources
+
             if not os.path.isfile(options.file) and os.path.exists(options.file):
                 Job().close()  # A pipe can be read only once, so any restart has to come first.
-            resources = _read_resources(options.file)
-        return Job(
-            cpu=options.cpu,
-            memory=options.memory,
-            resources=resources,
-            max_pids=options.max_pids,
-            name=options.name,
-            best_effort=options.best_effort,
-        )
+            resources = load_resources(options.file, options.container)
+        try:
+            return Job(
+                cpu=options.cpu,
+                memory=options.memory,
+                resources=resources,
+                max_pids=options.max_pids,
+                name=options.name,
+                best_effort=options.best_effort,
+            )
+        except ValueError as error:
+            if resources is not None and str(error).startswith("a memory limit"):
+                raise ValueError(f"{options.file}: {error}") from None
+            raise
 
 
-def _read_resources(path: str) -> Resources:
-    from ..scheduler._documents import read_documents
+def _record(
+    job: Job, options: argparse.Namespace
+) -> contextlib.AbstractContextManager[Recording | None]:
+    if not (options.recommend or options.plot):
+        return contextlib.nullcontext()
+    from .. import monitor
 
-    documents = read_documents(path)
-    if len(documents) != 1:
-        raise ValueError(f"{path}: expected one resources: block, not {len(documents)} documents")
-    try:
-        return Resources.from_mapping(documents[0])
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def _exit_code(result: RunResult) -> int:
-    return _LIMIT_CODES.get(result.reason, console.shell_code(result.returncode))
+    return monitor.record(job)

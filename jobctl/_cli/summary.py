@@ -1,10 +1,18 @@
 """What ``run`` says about a command that has ended."""
 
+from __future__ import annotations
+
 import signal
 import sys
 
-from .. import Limits, RunResult
 from . import console
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+    from .. import Limits, RunResult
+    from ..monitor import Recording
 
 _FIELDS = (
     "args",
@@ -18,20 +26,49 @@ _FIELDS = (
 )
 
 
-def as_dict(result: RunResult, limits: Limits) -> dict[str, object]:
-    return {**{name: getattr(result, name) for name in _FIELDS}, "limits": limits}
+def publish(
+    result: RunResult, limits: Limits, recording: Recording | None, options: Namespace
+) -> None:
+    """Print and save what the options ask for. Standard output is the command's alone."""
+    data = {**{name: getattr(result, name) for name in _FIELDS}, "limits": limits}
+    if not (options.json or options.quiet):
+        console.say(_as_line(result, limits, options))
+    if recording and options.recommend:
+        try:
+            advice = recording.recommend()
+        except ValueError:
+            data["recommendation"] = None
+            if not options.json:
+                console.say("no recommendation: the command ended before anything was measured")
+        else:
+            data["recommendation"] = advice.to_dict()
+            if not options.json:
+                console.to_stderr(advice.to_yaml().rstrip())
+    if options.json:
+        console.to_stderr(console.to_json(data))
+    if options.report:
+        _save(options.report, f"{console.to_json(data)}\n")
+    if recording and options.plot:
+        _save(options.plot, recording.to_svg())
 
 
-def as_line(
-    result: RunResult, limits: Limits, timeout: float | None, cpu_timeout: float | None
-) -> str:
+def _save(path: str, text: str) -> None:
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        error.filename = path  # A failed write names none.
+        raise
+
+
+def _as_line(result: RunResult, limits: Limits, options: Namespace) -> str:
     usage = [f"wall {result.wall_seconds:.2f} s"]
     if result.cpu_seconds is not None:
         usage.append(f"CPU {result.cpu_seconds:.2f} s")
     if result.peak_memory_bytes is not None:
         usage.append(f"peak memory {result.peak_memory_bytes / 2**20:.1f}Mi")
 
-    parts = [_outcome(result, limits, timeout, cpu_timeout), ", ".join(usage)]
+    parts = [_outcome(result, limits, options), ", ".join(usage)]
     if in_effect := console.describe_limits(limits):
         parts.append(f"limits: {in_effect}")
     if result.unenforced:
@@ -41,17 +78,15 @@ def as_line(
     return "; ".join(parts)
 
 
-def _outcome(
-    result: RunResult, limits: Limits, timeout: float | None, cpu_timeout: float | None
-) -> str:
+def _outcome(result: RunResult, limits: Limits, options: Namespace) -> str:
     if result.reason == "oom":
         # A refused commit never shows in the peak, which would otherwise seem to contradict us.
         counted = " (Windows counts commit, touched or not)" if sys.platform == "win32" else ""
         return f"oom: hit the memory limit of {limits.memory}{counted}"
     if result.reason == "timeout":
-        return f"timeout: hit the time limit of {timeout:g} s"
+        return f"timeout: hit the time limit of {options.timeout:g} s"
     if result.reason == "cpu_timeout":
-        return f"cpu_timeout: hit the CPU time limit of {cpu_timeout:g} s"
+        return f"cpu_timeout: hit the CPU time limit of {options.cpu_timeout:g} s"
     code = result.returncode
     if code < 0:
         return f"{result.reason} with signal {-code} ({signal.strsignal(-code)})"

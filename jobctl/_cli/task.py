@@ -1,13 +1,4 @@
-"""Usage: task create [-m MB] [-c RATE] NAME COMMAND_LINE
-  Run COMMAND_LINE, which is one argument, in a new job. RATE is in hundredths of a
-  percent of the machine. Zero or less means no limit.
-task isAlive NAME
-  Print IsAlive,<process count>. Exit with 1 if the job is empty, 2 if there is none.
-task kill NAME
-  End the job's processes, with exit code 137.
-task processList NAME
-  Print <pid>,<private bytes>,<resident bytes>,<CPU milliseconds> for each process.
-"""
+"""Stand in for Hadoop's ``winutils task``, with its flags, output and exit codes."""
 
 import contextlib
 import errno
@@ -22,6 +13,18 @@ from typing import TextIO
 from .. import Job, Quantity, UnsupportedError, host_capacity
 from . import console
 from .delegation import restart_if_needed
+
+_USAGE = """\
+Usage: task create [-m MB] [-c RATE] NAME COMMAND_LINE
+         Run COMMAND_LINE, which is one argument, in a new job. RATE is in hundredths of a
+         percent of the machine. Zero or less means no limit.
+       task isAlive NAME
+         Print IsAlive,<process count>. Exit with 1 if the job is empty, 2 if there is none.
+       task kill NAME
+         End the job's processes, with exit code 137.
+       task processList NAME
+         Print <pid>,<private bytes>,<resident bytes>,<CPU milliseconds> for each process.
+"""
 
 # winutils exits with Win32 error codes, so we do on every kernel.
 _NOT_ALIVE = 1
@@ -47,18 +50,18 @@ _FULL_RATE = 10_000
 
 def main(argv: list[str]) -> int:
     if argv in (["-h"], ["--help"]):
-        _write(sys.stdout, __doc__)
+        _write(sys.stdout, _USAGE)
         return 0
     try:
         step, action = _parse(argv)
     except ValueError as error:
         _write(sys.stderr, f"Incorrect command line arguments: {error}\n")
-        _write(sys.stdout, __doc__)
+        _write(sys.stdout, _USAGE)
         return _INVALID_COMMAND_LINE
     try:
         return action()
     except (OSError, ValueError) as error:
-        return _finish(_win32_code(error), step, console.explain(error))
+        return _finish(_win32_code(error), step, console.explain(error, has_best_effort=False))
 
 
 def _parse(argv: list[str]) -> tuple[str, Callable[[], int]]:
