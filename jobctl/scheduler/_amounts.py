@@ -1,12 +1,23 @@
 """Amounts of resources that stand outside a ``resources:`` block."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any, TypeAlias
 
-from .. import Quantity, Resources
+from .. import Quantity, QuantityError, Resources
 
 Amount: TypeAlias = str | int | float | Decimal | Quantity
+
+
+@contextlib.contextmanager
+def blamed(place: str) -> Iterator[None]:
+    """Put the place in front of a complaint about a value."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = next(k for k in (QuantityError, ValueError, TypeError) if isinstance(error, k))
+        raise kind(f"{place}: {error}") from None
 
 
 def as_resources(block: Resources | Mapping[str, Any] | None) -> Resources:

@@ -1,9 +1,9 @@
 """ResourceQuotas: their names, and what a task counts as under each."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from .. import Quantity, Resources
-from ._amounts import Amount, checked_amounts
+from ._amounts import Amount, blamed, checked_amounts
 
 _STANDARD = ("cpu", "memory", "ephemeral-storage")
 _MUST_BE_STATED = ("requests.cpu", "requests.memory", "limits.cpu", "limits.memory")
@@ -20,10 +20,8 @@ def add_quota(quota: dict[str, Quantity], hard: Mapping[str, Amount | None]) -> 
     for name, amount in hard.items():
         if (full_name := _full_name(str(name))) is None or amount is None:
             continue
-        try:
+        with blamed(name):
             most = Quantity(amount)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{name}: {error}") from None
         if most < 0:
             raise ValueError(f"{name} cannot be negative: {most}")
         if full_name == "pods" and most != most.value:
@@ -31,7 +29,7 @@ def add_quota(quota: dict[str, Quantity], hard: Mapping[str, Amount | None]) -> 
         quota[full_name] = min(most, quota.get(full_name, most))
 
 
-def usage(resources: Resources, quota: Mapping[str, Quantity]) -> dict[str, Quantity]:
+def usage(resources: Resources, quota: Container[str]) -> dict[str, Quantity]:
     """What one task counts as, under those of the quota's names that concern it."""
     stated = {
         "pods": _ONE,

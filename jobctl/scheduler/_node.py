@@ -1,0 +1,162 @@
+"""What a machine offers, and what a task's resources come to there."""
+
+import errno
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from .. import Quantity, Resources, UnenforcedLimitWarning, UnsupportedError
+from . import _mesos, _quotas
+from ._admission import Demand, Pool
+from ._amounts import Amount, blamed, checked_amounts
+from ._isolator import Isolator, KernelIsolator
+from ._loading import load_isolators
+
+_T = TypeVar("_T")
+
+
+class UnschedulableError(ValueError):
+    """The task could not start even if nothing else were running."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    demand: Demand
+    for_isolators: Resources
+    for_job: Resources
+    unenforced: frozenset[str]
+
+
+class Node:
+    def __init__(
+        self,
+        isolation: str | Iterable[str | Isolator],
+        capacity: str | Mapping[str, Amount] | None = None,
+        quotas: Mapping[str, Mapping[str, Amount]] | None = None,
+    ) -> None:
+        stated = _read_capacity(capacity)
+        self.quotas = {
+            namespace: _quota_pools(namespace, hard)
+            for namespace, hard in _mapping("quotas", quotas).items()
+        }
+        self.isolators = load_isolators(isolation)
+        self.absences: dict[str, str] = {}  # Why an isolator offers nothing, by its name.
+        self.offered_by: dict[str, Isolator] = {}
+        self._enforced_by: dict[str, Isolator] = {}
+        found: dict[str, Quantity] = {}
+        for isolator in self.isolators:
+            offer = self._offer(isolator)
+            found |= offer
+            _claim(self.offered_by, offer, isolator, "offer")
+            _claim(self._enforced_by, _enforced(isolator), isolator, "enforce")
+            with blamed("capacity"):
+                isolator._check_capacity(stated)
+        self.pools = {name: Pool(name, total) for name, total in (found | stated).items()}
+        self._for_kernel = {
+            name for name, by in self._enforced_by.items() if isinstance(by, KernelIsolator)
+        }
+
+    def plan(self, resources: Resources, namespace: str, best_effort: bool) -> Plan:
+        """Raises if the task could never start, or if a limit of its would not hold."""
+        unenforced = set()
+        for name, amount in resources.limits.items():
+            if amount and name not in self._enforced_by:
+                cause = f"no isolator enforces limits.{name}. Add one that does to the isolation"
+                if not best_effort:
+                    message = f"{cause}. To run without it, pass best_effort=True."
+                    raise UnsupportedError(errno.ENOTSUP, message)
+                warnings.warn(f"{cause}.", UnenforcedLimitWarning, stacklevel=3)
+                unenforced.add(f"limits.{name}")
+
+        node = []
+        for name, amount in resources.requests.items():
+            if not amount:
+                continue
+            if name in self.pools:
+                node.append(_share(self.pools[name], amount))
+            elif best_effort and name not in self._enforced_by:
+                unenforced.add(f"requests.{name}")
+            else:
+                raise UnschedulableError(f"{name}: needs {amount}, {self._why_none(name)}")
+
+        pools = self.quotas.get(namespace, {})
+        try:
+            usage = _quotas.usage(resources, pools) if pools else {}
+        except ValueError as error:
+            raise UnschedulableError(f"under the quota of {namespace!r}, a task {error}") from None
+        quota = [_share(pools[name], amount) for name, amount in usage.items() if amount]
+        return Plan(
+            Demand(tuple(quota), tuple(node)),
+            resources,
+            self._kernel_part(resources),
+            frozenset(unenforced),
+        )
+
+    def _kernel_part(self, resources: Resources) -> Resources:
+        if resources.requests.keys() <= self._for_kernel:
+            return resources
+        requests, limits = (
+            {name: amounts.get(name) for name in self._for_kernel}
+            for amounts in (resources.requests, resources.limits)
+        )
+        return Resources(requests=requests, limits=limits)
+
+    def _offer(self, isolator: Isolator) -> dict[str, Quantity]:
+        try:
+            offer = isolator.resources()
+        except UnsupportedError as error:
+            self.absences[isolator.name] = str(error)
+            return {}
+        return _checked(f"the resources of the isolator {isolator.name!r}", offer)
+
+    def _why_none(self, name: str) -> str:
+        isolator = self._enforced_by.get(name)
+        if isolator and isolator.name in self.absences:
+            return f"and {isolator.name} offers none: {self.absences[isolator.name]}"
+        return "and no isolator offers it. Add one that does, or state its capacity."
+
+
+def _share(pool: Pool, amount: Quantity) -> tuple[Pool, int]:
+    if amount > pool.total:
+        raise UnschedulableError(f"{pool.title}: needs {amount}, and there is {pool.total} in all")
+    return pool, amount.milli_value
+
+
+def _enforced(isolator: Isolator) -> Iterable[str]:
+    if isinstance(isolator.enforces, str):
+        raise TypeError(f"{isolator.name}.enforces must be a collection of names, not one str")
+    return isolator.enforces
+
+
+def _claim(owners: dict[str, Isolator], names: Iterable[str], by: Isolator, verb: str) -> None:
+    for name in names:
+        if owners.setdefault(name, by) is not by:
+            raise ValueError(f"the isolators {owners[name].name} and {by.name} both {verb} {name}")
+
+
+def _read_capacity(capacity: str | Mapping[str, Amount] | None) -> dict[str, Quantity]:
+    if not isinstance(capacity, str):
+        return _checked("capacity", capacity)
+    with blamed("capacity"):
+        return _mesos.read_resources(capacity)
+
+
+def _checked(title: str, amounts: Mapping[str, Amount] | None) -> dict[str, Quantity]:
+    amounts = _mapping(title, amounts)
+    with blamed(title):
+        return checked_amounts(amounts)
+
+
+def _quota_pools(namespace: str, hard: Mapping[str, Amount]) -> dict[str, Pool]:
+    title = f"the quota of {namespace!r}"
+    hard, quota = _mapping(title, hard), dict[str, Quantity]()
+    with blamed(title):
+        _quotas.add_quota(quota, hard)
+    return {name: Pool(f"{name} in {title}", total) for name, total in quota.items()}
+
+
+def _mapping(title: str, value: Mapping[str, _T] | None) -> Mapping[str, _T]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"{title} must be a mapping, not {type(value).__name__}")
+    return value or {}

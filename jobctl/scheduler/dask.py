@@ -1,0 +1,61 @@
+"""Running commands on several machines: Dask places each, and jobctl enforces its limits."""
+
+import errno
+import functools
+import uuid
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from .. import Quantity, Resources, RunResult, UnsupportedError, run
+from ._amounts import as_resources
+from ._command import Args, snapshot
+from ._loading import DEFAULT_ISOLATION
+from ._node import Node
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+__all__ = ["submit", "worker_resources"]
+
+_GRAIN = 2**20
+
+
+def worker_resources() -> dict[str, float]:
+    """What this machine offers, for a Dask worker's ``resources``: cores and bytes."""
+    return {name: _as_float(pool.total) for name, pool in Node(DEFAULT_ISOLATION).pools.items()}
+
+
+def submit(
+    client: "Client",
+    args: Args,
+    *,
+    resources: Resources | Mapping[str, Any] | None = None,
+    name: str | None = None,
+    best_effort: bool = False,
+    **options: Any,
+) -> "Future[RunResult]":
+    """Run a command on a worker that has its requests free, with the options of ``Job.run``."""
+    args, options = snapshot(args, options)
+    resources = as_resources(resources)
+    for resource, amount in resources.limits.items():
+        # The worker would say the same, but only if one ever came to offer the resource.
+        if amount and resource not in ("cpu", "memory") and not best_effort:
+            raise UnsupportedError(
+                errno.ENOTSUP,
+                f"cannot limit {resource}: a worker limits only cpu and memory. "
+                "To run without it, pass best_effort=True.",
+            )
+    # Wrapped up, because Dask reads a list of strings as keys, and would put results in for them.
+    call = functools.partial(
+        run, args, resources=resources, name=name, best_effort=best_effort, **options
+    )
+    requests = {key: _as_float(amount) for key, amount in resources.requests.items() if amount}
+    future: Future[RunResult] = client.submit(
+        call, key=f"jobctl-{uuid.uuid4().hex}", resources=requests or None
+    )
+    return future
+
+
+def _as_float(amount: Quantity) -> float:
+    """A number that adds up exactly. Dask keeps running sums, and with 0.1 they would drift."""
+    return amount.milli_value * _GRAIN // 1000 / _GRAIN
