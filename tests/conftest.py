@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(config, items):
         facts = {fact for mark in item.iter_markers("needs") for fact in mark.args}
         if unmet := sorted(fact for fact in facts if not has(fact)):
             item.add_marker(pytest.mark.skip(reason=f"needs {', '.join(unmet)}"))
-        item.add_marker(pytest.mark.timeout(100 + 20 * SLOW))  # A test's own mark comes first.
+        item.add_marker(pytest.mark.timeout(60 + 20 * SLOW))  # A test's own mark comes first.
         wanted = folders is None or item.path.relative_to(TESTS).parts[0] in folders.split()
         (kept if wanted or facts & needing else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)

@@ -71,9 +71,16 @@ async def execute(run: Run) -> RunResult:
         receipts.put(None)
         run.cancel()
         if not isinstance(error, GeneratorExit):  # A coroutine that is being closed cannot wait.
-            while isinstance(await news.get(), tuple):
-                pass
+            await _outlast(news)
         raise
     if isinstance(item, BaseException):
         raise item
     return item
+
+
+async def _outlast(news: asyncio.Queue[Any]) -> None:
+    """Wait for a cancelled run's last word, through further cancellations: its tree is dying."""
+    while True:
+        with contextlib.suppress(asyncio.CancelledError):
+            if not isinstance(await news.get(), tuple):
+                return

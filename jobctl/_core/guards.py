@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import sys
@@ -13,40 +12,66 @@ from .._values.errors import UnenforcedLimitWarning
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable
     from types import FrameType
+    from typing import Any, Self, TypeVar
 
-# On Windows, Ctrl+C does not interrupt a wait for a lock. So long waits are made of short ones.
+    T = TypeVar("T")
+
+# Ctrl+C does not end a wait for a lock on Windows, nor any wait if another thread receives it.
+# So long waits are made of short ones.
 WAIT_SLICE = 0.2
 
 exiting = threading.Event()
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl+C back until a step that must not be left half done is over."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    frames: list[FrameType | None] = []
-    pid = os.getpid()
-    holding = True
+class uninterrupted:
+    """Holds Ctrl+C back until a step that must not be left half done is over."""
 
-    def hold(number: int, frame: FrameType | None) -> None:
-        if holding and os.getpid() == pid:
-            frames.append(frame)
-        else:  # Left in place by a fork, or by an exception from some other signal.
-            handler(number, frame)
+    def __init__(self) -> None:
+        self._handler: Any = None
+        self._pending: list[FrameType | None] = []
+        self._is_holding = True
+        self._pid = os.getpid()
 
-    try:
-        signal.signal(signal.SIGINT, hold)
-        yield
-    finally:
-        holding = False
-        signal.signal(signal.SIGINT, handler)
-        if frames:
-            handler(signal.SIGINT, frames.pop())
+    def __enter__(self) -> Self:
+        if is_main_thread() and callable(handler := signal.getsignal(signal.SIGINT)):
+            self._handler = handler
+            signal.signal(signal.SIGINT, self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        handler = self._handler
+        if handler and signal.getsignal(signal.SIGINT) is self:  # Or the step has set its own.
+            signal.signal(signal.SIGINT, handler)
+        self._stop_holding()
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # Left in place by a fork.
+            self._handler(number, frame)
+        elif self._is_holding:
+            self._pending[:] = [frame]
+        else:
+            self._is_holding = True  # If it raises, a second Ctrl+C must spare the clean-up.
+            self._handler(number, frame)
+            self._is_holding = False
+
+    def allow(self, step: Callable[..., T], *args: object) -> T:
+        """Call ``step`` with Ctrl+C let through."""
+        try:
+            self._stop_holding()
+            return step(*args)
+        finally:
+            self._is_holding = True
+
+    def _stop_holding(self) -> None:
+        self._is_holding = False
+        if self._pending:
+            self(signal.SIGINT, self._pending.pop())
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def stop_if_exiting() -> None:

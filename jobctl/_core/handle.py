@@ -22,10 +22,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from subprocess import Popen
-    from typing import Any
+    from typing import Any, TypeVar
 
     from .._kernel.protocol import Group
     from .tracker import Listener
+
+    T = TypeVar("T")
 
 KILL_SECONDS = 10  # How long kill() and close() wait for the tree to go.
 _BRIEF_SECONDS = 0.02  # How long one job may hold up the thread that serves them all.
@@ -63,6 +65,11 @@ class Handle(Meter):
         if self._closed:
             stop_if_exiting()
             raise ValueError("the job is closed")
+
+    def _read(self, query: Callable[[], T]) -> T:
+        with uninterrupted(), self._lock:  # Ctrl+C could strand a descriptor or handle.
+            self._check_open()
+            return query()
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:

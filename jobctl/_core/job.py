@@ -138,9 +138,7 @@ class Job(Handle):
     @property
     def limits(self) -> Limits:
         """The limits in effect, as read from the kernel."""
-        with self._lock:
-            self._check_open()
-            return self._limiter.read()
+        return self._read(self._limiter.read)
 
     def set_cpu_rate(self, cpu: Amount | None) -> None:
         """Cap the tree at this many cores. ``None`` lifts the cap."""
@@ -162,27 +160,19 @@ class Job(Handle):
 
     def query_memory(self) -> MemoryUsage:
         """The tree's memory now, and its peak."""
-        with self._lock:
-            self._check_open()
-            return self._group.query_memory()
+        return self._read(self._group.query_memory)
 
     def query_io(self) -> IoUsage:
         """The tree's reads and writes so far."""
-        with self._lock:
-            self._check_open()
-            return self._group.query_io()
+        return self._read(self._group.query_io)
 
     def pids(self) -> list[int]:
         """The live members, those of nested jobs included."""
-        with self._lock:
-            self._check_open()
-            return self._group.pids()
+        return self._read(self._group.pids)
 
     def processes(self) -> list[ProcessUsage]:
         """What each live member uses."""
-        with self._lock:
-            self._check_open()
-            return self._group.processes()
+        return self._read(self._group.processes)
 
     def assign(self, process: int | HasPid, *, children: bool = True) -> None:
         """Move a running process into the job, with the descendants that it already has.

@@ -12,7 +12,7 @@ from .._kernel import system
 from .._kernel.common import close_pipes, format_bytes
 from .._values.result import RunResult
 from . import arguments
-from .guards import stop_if_exiting, uninterrupted
+from .guards import WAIT_SLICE, is_main_thread, stop_if_exiting, uninterrupted
 from .handle import KILL_SECONDS
 from .output import Stream
 
@@ -85,29 +85,27 @@ class Run:
 
     def execute(self) -> RunResult:
         job = self._job
-        with contextlib.ExitStack() as stack:
-            with uninterrupted():
-                process = self._start(stack)
-                try:
-                    pump = system().pump(process, _encode(self._input, process))
-                except BaseException:
-                    close_pipes(process)
-                    raise
-                # Pipes close after the tree has ended: on Windows its threads need that.
-                stack.callback(pump.close)
-                stack.callback(self._end_tree, process)
-            reason = self._supervise(process, pump)
+        with uninterrupted() as ctrl_c, contextlib.ExitStack() as stack:
+            process = self._start(stack)
+            try:
+                pump = system().pump(process, _encode(self._input, process))
+            except BaseException:
+                close_pipes(process)
+                raise
+            # Pipes close after the tree has ended: on Windows its threads need that.
+            stack.callback(pump.close)
+            stack.callback(self._end_tree, process)
+            reason = ctrl_c.allow(self._supervise, process, pump)
             wall_seconds = time.monotonic() - self._started
-            with uninterrupted():
-                oom = (job.oom_events or 0) > self._ooms_before
-                with job._lock:
-                    killed = job._kills > self._kills_before
-                    oom_killed = job._tracker.oom_kills > self._oom_kills_before
-                    ended_for_it = reason or killed or oom_killed or job._closed
-                    leftovers = [] if ended_for_it else job._others()
-                    self._end_tree(process)
-                    self._measure()
-            self._deliver(pump.drain())
+            oom = (job.oom_events or 0) > self._ooms_before
+            with job._lock:
+                killed = job._kills > self._kills_before
+                oom_killed = job._tracker.oom_kills > self._oom_kills_before
+                ended_for_it = reason or killed or oom_killed or job._closed
+                leftovers = [] if ended_for_it else job._others()
+                self._end_tree(process)
+                self._measure()
+            ctrl_c.allow(self._deliver, pump.drain())
         stop_if_exiting()
 
         if oom and (reason or process.returncode):
@@ -157,6 +155,7 @@ class Run:
         deadline = self._started + self._timeout
         cores = system().processor_count()
         next_cpu_check = self._started + self._cpu_timeout / cores
+        longest = WAIT_SLICE if is_main_thread() else _LONGEST_WAIT
         while process.poll() is None:
             now = time.monotonic()
             if now >= next_cpu_check:
@@ -167,7 +166,7 @@ class Run:
                 next_cpu_check = now + max(left / cores, _CPU_RESOLUTION)
             if now >= deadline:
                 return "timeout"
-            self._deliver(pump.wait(min(deadline, next_cpu_check, now + _LONGEST_WAIT) - now))
+            self._deliver(pump.wait(min(deadline, next_cpu_check, now + longest) - now))
         return None
 
     def _deliver(self, chunks: Iterator[Chunk]) -> None:
@@ -186,7 +185,7 @@ class Run:
 
     def _end_tree(self, process: Popen[Any]) -> None:
         job = self._job
-        with uninterrupted(), job._lock:
+        with job._lock:
             if self._has_ended:
                 return
             try:
@@ -237,8 +236,12 @@ def _check_input(data: object, options: dict[str, Any]) -> None:
     is_text = any(options.get(key) for key in ("text", "universal_newlines", "encoding", "errors"))
     if is_text and not isinstance(data, str):
         raise TypeError(f"input must be a str in text mode, not {type(data).__name__}")
-    if not is_text and isinstance(data, str):
-        raise TypeError("input must be bytes. To send a str, pass text=True.")
+    if not is_text:
+        try:
+            memoryview(data)  # type: ignore[arg-type]
+        except TypeError:
+            hint = " To send a str, pass text=True." if isinstance(data, str) else ""
+            raise TypeError(f"input must be bytes, not {type(data).__name__}.{hint}") from None
 
 
 def _encode(data: str | bytes | None, process: Popen[Any]) -> bytes:

@@ -41,7 +41,7 @@ class Alarms:
             return
         # v1 tells a group of its ancestors' OOMs too. The parent hears those, and not ours.
         for directory in (memory.path, os.path.dirname(memory.path)):
-            self._fds.append(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+            self._fds.append(files.eventfd())
             control = os.open(f"{directory}/memory.oom_control", os.O_RDONLY)
             try:
                 with contextlib.suppress(*(() if is_new else (PermissionError,))):
@@ -55,7 +55,7 @@ class Alarms:
     def _count_ooms(self, memory: Cgroup) -> int:
         if hierarchy.is_unified():
             # "oom" counts this group's limit alone, but also rises when the kernel then finds room.
-            if files.counters(os.pread(self._fds[0], 4096, 0).decode())["oom_kill"]:
+            if files.counters(files.named(os.pread, self._fds[0], 4096, 0).decode())["oom_kill"]:
                 events = memory.counters("memory.events.local") or memory.counters("memory.events")
                 self._ooms = events.get("oom", self._ooms)
         else:

@@ -14,6 +14,7 @@ import sys
 assert sys.platform == "linux"
 
 from ..forks import after_fork, no_fork
+from . import files
 
 _held: dict[int, str] = {}
 
@@ -32,23 +33,27 @@ class Claim:
             self._registry = _held
             _held[self._fd] = path
         try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
-            self.inode = os.fstat(self._fd).st_ino
+            mode = fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH
+            files.named(fcntl.flock, self._fd, mode)
+            self.inode = self._stat().st_ino
         except BaseException:
             self.release()
             raise
 
+    def _stat(self) -> os.stat_result:
+        return files.named(os.fstat, self._fd)
+
     def is_detached(self) -> bool:
-        return bool(os.fstat(self._fd).st_mode & stat.S_ISVTX)
+        return bool(self._stat().st_mode & stat.S_ISVTX)
 
     def mark_detached(self) -> None:
-        os.fchmod(self._fd, stat.S_IMODE(os.fstat(self._fd).st_mode) | stat.S_ISVTX)
+        files.named(os.fchmod, self._fd, stat.S_IMODE(self._stat().st_mode) | stat.S_ISVTX)
 
     def release(self) -> None:
         with no_fork:
             if self._registry.pop(self._fd, None) is not None:
-                try:
-                    fcntl.flock(self._fd, fcntl.LOCK_UN)  # A child about to exec has a copy.
+                try:  # Closing is not enough while a child that is about to exec has a copy.
+                    files.named(fcntl.flock, self._fd, fcntl.LOCK_UN)
                 finally:
                     os.close(self._fd)
 

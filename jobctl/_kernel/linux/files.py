@@ -1,4 +1,4 @@
-"""Reading and writing the kernel's small text files. Every error names its file."""
+"""The kernel's small text files and descriptors. Every error names its file or its call."""
 
 from __future__ import annotations
 
@@ -6,6 +6,21 @@ import os
 import sys
 
 assert sys.platform == "linux"
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
+
+def named(call: Callable[..., T], *args: object) -> T:
+    """Make a system call that has no path by which its error could be placed."""
+    try:
+        return call(*args)
+    except OSError as error:
+        raise OSError(error.errno, f"{call.__name__}: {error.strerror}") from None
 
 
 def read(path: str) -> str:
@@ -39,9 +54,13 @@ def above_stdio(fd: int) -> int:
     if fd > 2:
         return fd
     try:
-        return above_stdio(os.dup(fd))
+        return above_stdio(named(os.dup, fd))
     finally:
         os.close(fd)
+
+
+def eventfd() -> int:
+    return named(os.eventfd, 0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
 
 def take(eventfd: int) -> int:

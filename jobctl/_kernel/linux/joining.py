@@ -39,7 +39,7 @@ def spawn(tree: Tree, args: Any, options: dict[str, Any]) -> subprocess.Popen[An
             callers_hook()
 
     with contextlib.ExitStack() as stack:
-        complaint = files.above_stdio(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+        complaint = files.above_stdio(files.eventfd())
         stack.callback(os.close, complaint)
         for path in tree.doors():
             doors.append(files.above_stdio(os.open(path, os.O_WRONLY)))

@@ -11,6 +11,7 @@ import sys
 assert sys.platform == "linux"
 
 from ..forks import after_fork, no_fork
+from . import files
 
 
 class Port:
@@ -18,8 +19,8 @@ class Port:
         self._keys: dict[int, int] = {}
         self._numbers = itertools.count(1)
         with contextlib.ExitStack() as undo:
-            self._epoll = undo.enter_context(select.epoll())
-            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            self._epoll = undo.enter_context(files.named(select.epoll))
+            self._bell = files.eventfd()
             undo.callback(os.close, self._bell)
             self._epoll.register(self._bell, select.EPOLLIN | select.EPOLLET)
             undo.pop_all()
@@ -31,7 +32,7 @@ class Port:
     def watch(self, fd: int, key: int, event: int = select.EPOLLIN) -> None:
         self._keys[fd] = key
         # On the edge: the group's own reader clears the condition, and that may be later.
-        self._epoll.register(fd, event | select.EPOLLET)
+        files.named(self._epoll.register, fd, event | select.EPOLLET)
 
     def unwatch(self, fd: int) -> None:
         # Closing would not do it while a forked child holds a copy.

@@ -11,7 +11,7 @@ import sys
 assert sys.platform == "linux"
 
 from ..common import close_pipes, output_pipes
-from . import procfs
+from . import files, procfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Pump:
             timeout = min(timeout, _BLIND_SECONDS)
         for fd, _ in self._poll.poll(timeout * 1000):
             if fd in self._names:
-                if chunk := os.read(fd, _CHUNK):
+                if chunk := files.named(os.read, fd, _CHUNK):
                     yield self._names[fd], chunk
                 else:
                     self._poll.unregister(fd)
@@ -56,7 +56,7 @@ class Pump:
 
     def _feed(self, fd: int) -> None:
         try:
-            self._input = self._input[os.write(fd, self._input) :]
+            self._input = self._input[files.named(os.write, fd, self._input) :]
         except BrokenPipeError:  # The command need not read it all.
             self._input = self._input[:0]
         if not self._input and self._process.stdin:
@@ -67,7 +67,7 @@ class Pump:
         for fd, name in self._names.items():
             os.set_blocking(fd, False)
             with contextlib.suppress(BlockingIOError):
-                if chunk := os.read(fd, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)):
+                if chunk := files.named(os.read, fd, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)):
                     yield name, chunk
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ import sys
 assert sys.platform == "linux"
 
 from ..common import CORE, attempts, unsupported
-from . import hierarchy, placement
+from . import files, hierarchy, placement
 from .cgroup import Cgroup, if_present
 
 TYPE_CHECKING = False
@@ -150,7 +150,7 @@ class Tree(abc.ABC):
                         _override(undo, pids, "pids.max", "0")  # Or they could outrun us.
                     for pid in others:
                         with contextlib.suppress(ProcessLookupError, PermissionError):
-                            os.kill(pid, signal.SIGKILL)
+                            files.named(os.kill, pid, signal.SIGKILL)
                 if not (struck or spare_caller):
                     # Dying takes CPU: seconds of waiting, under a small cap.
                     for group, name, value in self._uncapped():

@@ -79,7 +79,7 @@ class _Watchdog:
             os.close(self._pipe)
             self._pipe = None
         with contextlib.ExitStack() as always, contextlib.ExitStack() as undo:
-            reader, writer = os.pipe()
+            reader, writer = files.named(os.pipe)
             always.callback(os.close, reader)
             writer = files.above_stdio(writer)
             undo.callback(os.close, writer)
@@ -102,11 +102,11 @@ class _Watchdog:
             offset = free.pop()
         else:
             offset, self._size = self._size, self._size + len(text)
-        os.pwrite(self._table, text, offset)
+        files.named(os.pwrite, self._table, text, offset)
         return offset
 
     def blank(self, offset: int, length: int) -> None:
-        os.pwrite(self._table, b"\n".rjust(length), offset)
+        files.named(os.pwrite, self._table, b"\n".rjust(length), offset)
         self._free[length].append(offset)
 
     def abandon(self) -> None:

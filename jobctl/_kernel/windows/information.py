@@ -26,6 +26,7 @@ _CLASSES: dict[type[Structure], int] = {
     s.JOBOBJECT_CPU_RATE_CONTROL_INFORMATION: c.JobObjectCpuRateControlInformation,
     s.JOBOBJECT_MEMORY_USAGE_INFORMATION: c.JobObjectMemoryUsageInformation,
 }
+_FIRST_SLOTS = 64
 _UNKNOWN_CLASS = (c.ERROR_INVALID_FUNCTION, c.ERROR_NOT_SUPPORTED, c.ERROR_INVALID_PARAMETER)
 
 
@@ -56,7 +57,7 @@ def write(job: int, info: Structure) -> None:
 
 def pids(job: int) -> list[int]:
     first = s.JOBOBJECT_BASIC_PROCESS_ID_LIST.ProcessIdList.offset // sizeof(c_size_t)
-    slots = 64
+    slots = _FIRST_SLOTS
     while True:
         buffer = (c_size_t * (first + slots))()
         header = s.JOBOBJECT_BASIC_PROCESS_ID_LIST.from_buffer(buffer)

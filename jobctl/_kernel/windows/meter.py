@@ -61,13 +61,13 @@ class Meter:
         raise self._failure(into)
 
     def _failure(self, sample: Accounting) -> OSError:
-        from . import api
+        from . import information
 
         sample._clear()
         self._check_open()
         # Saving the last error would slow each good call, so a bad one is made again to learn it.
         try:
-            api.QueryInformationJobObject(self._handle, _CLASS, sample._part0, _SIZE, None)
+            information.query(self._handle, JOBOBJECT_BASIC_ACCOUNTING_INFORMATION)  # type: ignore[arg-type]
         except OSError as error:
             self._check_open()
             return error

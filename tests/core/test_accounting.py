@@ -1,0 +1,84 @@
+"""The hot path."""
+
+import itertools
+import pickle
+import time
+import tracemalloc
+
+import pytest
+
+import jobctl
+from tests.lane import needs
+from tests.workloads import SLEEP, SPIN, exits, until
+
+pytestmark = needs("jobs")
+
+
+def peak_allocation(call):
+    """The most bytes held at once in 300 calls. Best of 5, since other threads count too."""
+    return min(measure(call) for _ in range(5))
+
+
+def measure(call):
+    time.sleep(0.01)
+    rounds = itertools.repeat(None, 300)
+    tracemalloc.start()
+    try:
+        for _ in rounds:
+            call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_refilling_a_sample_allocates_nothing(job):
+    job.popen(SLEEP)
+    sample = jobctl.Accounting()
+    assert peak_allocation(lambda: job.query_accounting(into=sample)) == 0
+    assert peak_allocation(lambda: job.query_accounting()) > 0  # So the measure can fail.
+
+
+def test_one_sample_serves_many_jobs_without_allocating(job):
+    sample = jobctl.Accounting()
+    with jobctl.Job() as other:
+
+        def poll():
+            job.query_accounting(into=sample)
+            other.query_accounting(sample)
+
+        assert peak_allocation(poll) == 0
+
+
+def test_into_is_returned_and_otherwise_each_sample_is_new(job):
+    sample = jobctl.Accounting()
+    assert job.query_accounting(into=sample) is sample
+    assert job.query_accounting() is not job.query_accounting()
+
+
+def test_into_must_be_a_sample(job):
+    with pytest.raises(TypeError, match="must be an Accounting, not dict"):
+        job.query_accounting(into={})
+
+
+@needs("enforcement")
+def test_a_sample_is_a_snapshot_and_a_refill_leaves_nothing_of_the_last(job):
+    job.popen(SPIN)
+    until(lambda: job.query_accounting().cpu_seconds > 0.02)
+    sample = job.query_accounting()
+    frozen = pickle.loads(pickle.dumps(sample))
+    until(lambda: job.query_accounting().cpu_seconds > sample.cpu_seconds)
+    job.close()
+    assert sample == frozen
+    assert sample.cpu_seconds == pytest.approx((sample.user_ns + sample.system_ns) / 1e9)
+    with jobctl.Job() as idle:
+        assert idle.query_accounting(into=sample).cpu_seconds == 0
+
+
+@needs("windows")
+def test_windows_counts_processes(job):
+    job.popen(exits()).wait()
+    job.popen(SLEEP)
+    until(lambda: job.query_accounting().active_processes == len(job.pids()))
+    sample = job.query_accounting()
+    assert sample.total_processes > sample.active_processes >= 1
+    assert sample.periods is sample.throttled_seconds is None

@@ -1,0 +1,133 @@
+"""Ctrl+C, at each step of jobctl that an operation passes through."""
+
+import itertools
+import os
+import signal
+import sys
+import threading
+
+import pytest
+
+import jobctl
+from tests.lane import SLOW, needs
+from tests.workloads import PARENT, SLEEP, Tracked, child_pids, is_running, open_handles, until
+
+pytestmark = needs("jobs")
+
+FINALIZERS = ("__del__", "Close")  # Python drops an exception that is raised in one.
+PACKAGE = os.path.dirname(jobctl.__file__)
+
+
+def interrupted(action, at):
+    """Whether `action` lasted until its `at`th step in jobctl, where Ctrl+C is pressed twice.
+
+    The steps are where CPython runs signal handlers: entering Python, and returning from C.
+    """
+    steps, calls, pid = itertools.count(1), itertools.count(), os.getpid()
+
+    def counts(frame):
+        return os.getpid() == pid and frame.f_code.co_name not in FINALIZERS
+
+    def first(frame, event, argument):
+        is_step = event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE)
+        if is_step and counts(frame) and next(steps) == at:
+            sys.settrace(second)  # A hook that raises is removed, so this needs the other one.
+            signal.raise_signal(signal.SIGINT)
+
+    def second(frame, event, argument):
+        if counts(frame) and next(calls) == at % 5:
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        sys.setprofile(first)
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+        sys.setprofile(None)
+    assert next(steps) <= at, "the interrupt was lost"
+    return False
+
+
+def moments():
+    """Each of the first steps, and then ever fewer. A slow lane takes a sample."""
+    at = 1
+    while True:
+        yield at
+        at += 1 + at * (SLOW + 1) // 100
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    jobctl.run(SLEEP, timeout=0, capture_output=True)
+    children, handles = child_pids(), open_handles()
+    yield
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    until(lambda: open_handles() <= handles)
+    assert [pid for pid in child_pids() - children if is_running(pid)] == []
+
+
+def in_another_thread(action):
+    """A lock that the interrupt left held would not stop the thread that holds it."""
+    thread = threading.Thread(target=action, daemon=True)
+    thread.start()
+    thread.join(10 * SLOW)
+    assert not thread.is_alive()
+
+
+OPERATIONS = {
+    "popen": lambda job: job.popen(SLEEP),
+    "run": lambda job: job.run(SLEEP, timeout=0, capture_output=True),
+    "query": lambda job: (job.query_accounting(), job.query_memory(), job.pids(), job.oom_events),
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_after_ctrl_c_at_any_point_the_job_works_and_can_be_closed(operation):
+    for at in moments():
+        job = jobctl.Job()
+        reached = interrupted(lambda job=job: OPERATIONS[operation](job), at)
+        if operation == "run":
+            assert job.pids() == [], at
+            assert job.run(SLEEP, timeout=0).reason == "timeout"
+        in_another_thread(job.close)
+        assert job.closed
+        if not reached:
+            break
+    assert at > 10
+
+
+def test_ctrl_c_at_any_point_of_close_leaves_a_job_that_closes():
+    for at in moments():
+        job = jobctl.Job()
+        member = job.popen(SLEEP)
+        reached = interrupted(job.close, at)
+        in_another_thread(job.close)
+        assert member.wait(10 * SLOW)
+        if not reached:
+            break
+    assert at > 10
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_ctrl_c_at_any_point_of_making_a_job_leaves_none(name):
+    made = []
+    for at in moments():
+        if not interrupted(lambda: made.append(jobctl.Job(name=name)), at):
+            break
+    made.pop().close()
+    assert at > 10
+
+
+def test_ctrl_c_during_a_run_ends_the_tree():
+    family = []
+
+    def press(stream, chunk):
+        family.append(Tracked(chunk))
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+
+    with pytest.raises(KeyboardInterrupt):
+        jobctl.run(PARENT, on_output=press)
+    assert family.pop().is_gone()

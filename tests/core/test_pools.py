@@ -1,0 +1,138 @@
+"""mp_context and executor. Each pool runs in a program of its own, as a user's would."""
+
+import multiprocessing
+import subprocess
+import textwrap
+
+import pytest
+
+import jobctl
+from tests.lane import has, needs
+from tests.workloads import PATIENCE, PYTHON, WINDOWS
+
+pytestmark = needs("jobs")
+
+every_method = pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+
+
+@pytest.fixture
+def program(tmp_path, name, monkeypatch):
+    """Runs `main` under a __main__ guard, and returns what it printed."""
+    monkeypatch.setenv("JOB_NAME", name)
+
+    def run(main, top=""):
+        file = tmp_path / "program.py"
+        body = textwrap.indent(textwrap.dedent(main), "    ")
+        head = (
+            f"import gc, multiprocessing, os, jobctl\nfrom tests.core import tasks\nNAME = {name!r}"
+        )
+        file.write_text(f"{head}\n{top}\nif __name__ == '__main__':\n{body}")
+        no_site = [] if has("standin") else ["-S"]
+        done = subprocess.run([PYTHON, *no_site, file], capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
+        return done.stdout.split()
+
+    return run
+
+
+@every_method
+def test_workers_and_their_replacements_are_in_the_job(program, method):
+    printed = program(f"""
+        with jobctl.Job(name=NAME) as job:
+            with job.mp_context({method!r}).Pool(1, maxtasksperchild=1) as pool:
+                pids, inside = zip(*[pool.apply(tasks.whereabouts) for _ in range(2)])
+            print(len(set(pids)) > 1 or os.name == "nt", *inside, os.getpid() in job.pids())
+    """)
+    assert printed == ["True", "True", "True", "False"]
+
+
+@pytest.mark.parametrize("method", ["spawn"] if WINDOWS else ["spawn", "forkserver"])
+def test_a_worker_is_in_the_job_before_it_imports_main(program, method):
+    top = "if __name__ == '__mp_main__': print(tasks.is_in_a_job(), flush=True)"
+    main = f"""
+        with jobctl.Job(name=NAME) as job:
+            multiprocessing.set_forkserver_preload([]) if {method == "forkserver"} else None
+            worker = job.mp_context({method!r}).Process(target=int)
+            worker.start()
+            worker.join()
+    """
+    assert program(main, top) == ["True"]
+
+
+@every_method
+def test_a_subclass_of_the_contexts_process_is_in_the_job_too(program, method):
+    top = f"""
+job = jobctl.Job(name=NAME) if __name__ == '__main__' else None
+context = job.mp_context({method!r}) if job else multiprocessing
+class Mine(context.Process):
+    def run(self):
+        print(tasks.is_in_a_job())
+"""
+    main = """
+        worker = Mine()
+        worker.start()
+        worker.join()
+    """
+    assert program(main, top) == ["True"]
+
+
+def test_an_executor_keeps_its_job_alive_and_replaces_workers_inside_it(program):
+    printed = program("""
+        with jobctl.Job(name=NAME).executor(1, max_tasks_per_child=1) as pool:
+            gc.collect()
+            print(*(pool.submit(tasks.is_in_a_job).result() for _ in range(2)))
+    """)
+    assert printed == ["True", "True"]
+
+
+@needs("enforcement")
+def test_a_task_that_passes_the_limit_breaks_the_pool_and_names_memory(program):
+    printed = program(f"""
+        with jobctl.Job(memory="100Mi") as job, job.executor(2) as pool:
+            error = pool.submit(tasks.overeat).exception({PATIENCE})
+            print(type(error).__name__, error)
+            try:
+                pool.submit(int)
+            except type(error) as again:
+                print(again)
+    """)
+    assert printed[0] == "BrokenProcessPool"
+    assert " ".join(printed).count("memory limit of 100Mi") == 2
+
+
+def test_a_pool_broken_for_another_reason_does_not_blame_memory(program):
+    printed = program(f"""
+        with jobctl.Job() as job, job.executor(1) as pool:
+            print(repr(pool.submit(os._exit, 1).exception({PATIENCE})))
+    """)
+    assert printed[0].startswith("BrokenProcessPool")
+    assert "memory" not in printed
+
+
+@needs("limits")
+def test_an_executor_is_sized_by_the_cpu_cap():
+    with jobctl.Job(cpu="250m") as job, job.executor() as pool:
+        assert pool._max_workers == 1
+
+
+def test_a_context_stays_in_its_job_and_leaves_the_default_method_unset(program):
+    printed = program("""
+        with jobctl.Job() as job:
+            context = job.mp_context()
+            print(context.get_context() is context, multiprocessing.get_start_method(True))
+            print(context.get_context("spawn") is multiprocessing.get_context("spawn"))
+    """)
+    assert printed == ["True", "None", "False"]
+
+
+def test_an_unknown_start_method_is_refused(job):
+    with pytest.raises(ValueError, match="thread"):
+        job.mp_context("thread")
+
+
+def test_no_worker_starts_once_the_job_is_closed(job):
+    worker = job.mp_context().Process(target=int)
+    job.close()
+    with pytest.raises(ValueError, match="closed"):
+        worker.start()
+    assert worker.pid is None

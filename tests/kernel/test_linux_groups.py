@@ -1,0 +1,192 @@
+"""Where jobs' cgroups go, and what happens when someone else interferes with them."""
+
+import errno
+import os
+import signal
+import subprocess
+import threading
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+
+import psutil
+import pytest
+
+import jobctl
+from tests.bed import cgroups
+from tests.lane import has, needs
+from tests.workloads import PATIENCE, SLEEP, Tracked, python, script, until
+
+pytestmark = needs("linux", "jobs")
+
+
+def groups_of(pid):
+    lines = Path(f"/proc/{pid}/cgroup").read_text().splitlines()
+    return {line.split(":")[1]: line.split(":", 2)[2] for line in lines}
+
+
+def directories(name):
+    """A job's directories in every hierarchy, children first."""
+    found = (group for top in tops() for group in cgroups.beneath(top))
+    return sorted((group for group in found if f"jobctl-{name}" in group.parts), reverse=True)
+
+
+def tops():
+    return [cgroups.MOUNT] if has("guest") else cgroups.own()
+
+
+def test_a_job_nests_beneath_its_owners_own_groups(name):
+    with jobctl.Job(name=name) as job:
+        theirs, ours = groups_of(job.popen(SLEEP).pid), groups_of("self")
+    moved = {key: path for key, path in theirs.items() if path != ours[key]}
+    assert moved
+    for key, path in moved.items():
+        base = ours[key].removesuffix("/jobctl.leaf").rstrip("/")
+        assert path.removesuffix("/jobctl.leaf") == f"{base}/jobctl-{name}"
+
+
+def test_a_request_is_a_weight(name):
+    file, weight = ("cpu.weight", "25") if has("v2") else ("cpu.shares", "256")
+    with jobctl.Job(name=name, resources={"requests": {"cpu": "250m"}}):
+        files = [group / file for group in directories(name)]
+        assert [file.read_text().strip() for file in files if file.exists()] == [weight]
+
+
+def test_members_of_a_nested_job_count_and_die_with_the_outer_one(job):
+    nested = """
+        import jobctl, time
+        inner = jobctl.Job(cpu="500m", memory="64Mi")
+        print(inner.popen(["sleep", "600"]).pid, flush=True)
+        time.sleep(600)
+    """
+    member = Tracked(job.popen(python(nested), stdout=PIPE).stdout.readline())
+    assert member.pid in job.pids()
+    job.set_cpu_rate("400m")  # Which v1 refuses while a group below has more.
+    job.close()
+    assert member.is_gone()
+
+
+def test_a_member_that_leaves_its_session_and_ignores_signals_still_dies(job):
+    daemon = "trap '' TERM HUP INT; setsid sh -c 'echo $$; kill -STOP $$' &"
+    member = Tracked(job.popen(["sh", "-c", daemon], stdout=PIPE).stdout.readline())
+    job.kill()
+    assert member.is_gone()
+
+
+def test_a_group_deleted_from_outside_wakes_waiters_and_is_no_oom(name):
+    with jobctl.Job(name=name, memory="64Mi") as job, jobctl.Job() as other:
+        process, bystander = job.popen(SLEEP), other.popen(SLEEP)
+
+        def delete():
+            process.kill()
+            process.wait()
+            for group in directories(name):
+                group.rmdir()
+
+        deleting = threading.Timer(0.1, delete)
+        with jobctl.Watcher(job) as watcher:
+            deleting.start()
+            assert job.wait(PATIENCE)
+            deleting.join()
+            assert [event.kind for event in iter(lambda: watcher.get(0.3), None)] == ["empty"]
+        assert (job.oom_events, job.pids()) == (0, [])
+        for use in job.query_accounting, job.query_memory, lambda: job.popen(SLEEP):
+            with pytest.raises(OSError, match="removed") as caught:
+                use()
+            assert caught.value.errno == errno.ENODEV
+        assert other.pids() == [bystander.pid]
+
+
+def watchdog_of(owner):
+    for process in psutil.process_iter(["cmdline"]):
+        if (process.info["cmdline"] or [])[-2:] == ["jobctl-watchdog", str(owner)]:
+            return Tracked(process.pid)
+    raise LookupError("no watchdog")
+
+
+@needs("guest")
+def test_after_owner_and_watchdog_are_killed_the_next_job_clears_all_but_detached_ones(outsider):
+    owning = """
+        import jobctl, subprocess
+        stale, kept = jobctl.Job(name="stale"), jobctl.Job(name="kept")
+        print(*(job.popen(["sleep", "600"]).pid for job in (stale, kept)))
+        kept.detach()
+        input("\\n")
+    """
+    owner = outsider(python(owning), stdin=PIPE, stdout=PIPE)
+    stale, kept = map(Tracked, owner.stdout.readline().split())
+    owner.stdout.readline()
+    watchdog_of(owner.pid).kill()
+    owner.kill()
+    owner.wait()
+    assert not stale.is_gone()
+    jobctl.Job().close()
+    assert (stale.is_gone(), kept.is_gone(), jobctl.list_jobs()) == (True, False, ["kept"])
+    kept.kill()
+    jobctl.Job(name="kept").close()  # Once it is empty, its name is free.
+
+
+@needs("guest")
+def test_a_killed_watchdog_is_replaced_with_the_next_job_and_covers_the_earlier_ones(outsider):
+    owning = """
+        import jobctl
+        first = jobctl.Job()
+        input(f"{first.popen(['sleep', '600']).pid}\\n")
+        second = jobctl.Job()
+        input("\\n")
+    """
+    owner = outsider(python(owning), stdin=PIPE, stdout=PIPE, bufsize=0)
+    member = Tracked(owner.stdout.readline())
+    watchdog_of(owner.pid).kill()
+    owner.stdin.write(b"\n")
+    owner.stdout.readline()
+    owner.send_signal(signal.SIGKILL)
+    member.await_end()
+
+
+@needs("guest")
+def test_an_unprivileged_user_is_told_why_and_what_would_work():
+    code = """
+        import os, jobctl
+        jobctl.list_jobs()  # Loads all of it while the files can still be read.
+        os.setuid(65534)
+        try:
+            jobctl.Job(best_effort=True)
+        except jobctl.UnsupportedError as error:
+            print(error)
+        print(jobctl.capabilities()["cpu_limit"].available)
+    """
+    message, available = script(code).splitlines()
+    assert "is not writable. Run as a user who may write" in message
+    assert available == "False"
+
+
+@needs("guest", "v2")
+@pytest.mark.parametrize("read_only", [False, True])
+def test_in_a_container_jobs_work_twice_over_or_say_to_mount_cgroups_writable(read_only):
+    code = """
+        import jobctl
+        greedy = ["dd", "if=/dev/zero", "of=/dev/null", "bs=60M", "count=1"]
+        try:
+            print(jobctl.run(greedy, memory="20Mi").reason)
+        except jobctl.UnsupportedError as error:
+            print(error)
+    """
+    mount = "umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup"
+    if read_only:
+        mount += " && mount -o remount,bind,ro /sys/fs/cgroup"
+    jobctl.Job().close()
+    container = Path("/sys/fs/cgroup/container")
+    container.mkdir()
+    enter = f'echo 0 >{container}/cgroup.procs && exec unshare -Cm sh -c "$0" sh "$@"'
+    try:
+        command = ["sh", "-c", enter, f'{mount} && "$@" && "$@"', *python(code)]
+        lines = subprocess.run(command, stdout=PIPE, stdin=DEVNULL, text=True).stdout.splitlines()
+    finally:
+        until(lambda: "populated 0" in (container / "cgroup.events").read_text())
+        for group in [*sorted(cgroups.beneath(container), reverse=True), container]:
+            if group.exists():
+                os.rmdir(group)
+    assert len(lines) == 2
+    assert all(
+        "mount the cgroups writable" in line if read_only else line == "oom" for line in lines
+    )
