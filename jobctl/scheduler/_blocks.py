@@ -64,7 +64,8 @@ def _containers(objects: Objects) -> Iterator[_Block]:
 def _values(top: Field) -> list[_Block]:
     # At the top, these keys mean a bare block, perhaps one with a slip in its indentation.
     is_bare = any(
-        key in ("requests", "limits") or (key in ("cpu", "memory") and not isinstance(value, dict))
+        key in ("requests", "request", "limits", "limit")
+        or (key in ("cpu", "memory") and not isinstance(value, dict))
         for key, value in top.mapping().items()
     )
     nested = [] if is_bare else list(_search(top.value, top.owner, ()))

@@ -96,7 +96,10 @@ class _Reader:
         if self._containers > MAX_CONTAINERS:
             raise source.spec.error(f"the file has more than {MAX_CONTAINERS:,} containers to run")
 
-        if source.spec["completionMode"].text() == "Indexed":
+        mode = source.spec["completionMode"]
+        if mode.text() not in ("", "Indexed", "NonIndexed"):
+            raise mode.error("must be Indexed or NonIndexed")
+        if mode.value == "Indexed":
             indices = ({"JOB_COMPLETION_INDEX": str(i)} for i in range(replicas))
             pods = [
                 self._pod(source, f"{source.name}-{i}", 1, resources, index)

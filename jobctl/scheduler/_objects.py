@@ -70,7 +70,10 @@ def _find(
 ) -> Iterator[Object]:
     for field in fields:
         if not (kind := field["kind"].text() or implied_kind):
-            raise field.error("has no 'kind', so it is not a Kubernetes object")
+            raise field.error(
+                "has no 'kind', so it is not a Kubernetes object. "
+                "For a resources: block or Helm values, use `jobctl run -f`."
+            )
         if kind.endswith("List"):
             # The API server leaves `kind` out of the items of a PodList.
             yield from _find(field["items"].entries(), file, seen, kind.removesuffix("List"))

@@ -1,0 +1,152 @@
+"""Taking a manifest's pods through a scheduler, for ``batch``, and saying how they get on."""
+
+import contextlib
+import itertools
+import os
+import queue
+import subprocess
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TextIO
+
+from .. import Job, Resources
+from ..scheduler import Container, Isolator, Pod, Scheduler, Task
+from ..scheduler._command import overlay
+from ..scheduler._manifest import Workload
+from . import console, program
+from .batch_report import Entry
+
+_WAIT_SLICE = 0.2  # On Windows, Ctrl+C does not interrupt a wait for a lock.
+_LONGEST_LABEL = 180  # A job's name has 200 characters at most.
+
+
+@dataclass
+class _Replica:
+    workload: Workload
+    backlog: deque["_Replica"]  # Those of its workload that parallelism still holds back.
+    stages: deque[list[Entry]]  # Each init container alone, and then the others together.
+    current: list[Entry] = field(default_factory=list)
+    unfinished: int = 0
+
+
+class _Observer(Isolator):
+    """As the last isolator, it sees each task start, and end before its room is given away."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[Job, None] = {}
+        self.events: queue.SimpleQueue[tuple[str | None, bool]] = queue.SimpleQueue()
+
+    @contextlib.contextmanager
+    def isolate(self, job: Job, resources: Resources) -> Iterator[None]:
+        self.jobs[job] = None
+        self.events.put((job.name, False))
+        yield
+        del self.jobs[job]
+        self.events.put((job.name, True))
+
+
+class Runner:
+    """Only the thread that calls ``run`` submits and prints, so the lines tell one story."""
+
+    def __init__(
+        self, workloads: list[Workload], *, best_effort: bool, stdout: TextIO | None
+    ) -> None:
+        self.observer = _Observer()
+        self.entries: list[Entry] = []
+        self._best_effort, self._stdout = best_effort, stdout
+        self._serials = itertools.count(1)
+        self._submitted: dict[str | None, tuple[Task, Entry, _Replica]] = {}
+        self._ready: deque[_Replica] = deque()  # Each has a stage to begin.
+        for workload in workloads:
+            backlog: deque[_Replica] = deque()
+            for pod in workload.pods:
+                names = [f"{pod.name}-{i}" for i in range(pod.replicas)]
+                for name in names if pod.replicas > 1 else [pod.name]:
+                    backlog.append(_Replica(workload, backlog, self._stages(pod, name)))
+            self._ready += [
+                backlog.popleft() for _ in range(min(workload.parallelism, len(backlog)))
+            ]
+
+    def jobs(self) -> list[Job]:
+        return list(self.observer.jobs.copy())
+
+    def run(self, scheduler: Scheduler) -> None:
+        try:
+            with scheduler:
+                while self._ready or self._submitted:
+                    # News first: a reason for waiting should follow the starts that explain it.
+                    if self._ready and self.observer.events.empty():
+                        self._advance(scheduler, self._ready.popleft())
+                    else:
+                        self._hear()
+        finally:
+            for task, entry, _ in self._submitted.values():
+                if task.done() and not task.cancelled():
+                    entry.outcome = task.exception() or task.result()
+
+    def _stages(self, pod: Pod, name: str) -> deque[list[Entry]]:
+        def entry(container: Container) -> Entry:
+            self.entries.append(Entry(pod.namespace, name, container))
+            return self.entries[-1]
+
+        return deque([*([entry(c)] for c in pod.init_containers), list(map(entry, pod.containers))])
+
+    def _advance(self, scheduler: Scheduler, replica: _Replica) -> None:
+        if not replica.stages or not all(entry.has_succeeded for entry in replica.current):
+            if replica.backlog:
+                self._ready.append(replica.backlog.popleft())
+            return
+        replica.current = replica.stages.popleft()
+        replica.unfinished = len(replica.current)
+        for entry in replica.current:
+            try:
+                self._submit(scheduler, entry, replica)
+            except OSError as error:
+                entry.outcome = error
+                self._end(entry, replica)
+
+    def _submit(self, scheduler: Scheduler, entry: Entry, replica: _Replica) -> None:
+        container = entry.container
+        label = entry.label.replace("/", ".")[:_LONGEST_LABEL]
+        name = (
+            f"{label}.{os.getpid()}-{next(self._serials)}"  # The same file can run twice at once.
+        )
+        task = scheduler.submit(
+            program.resolve(container.args),
+            resources=container.resources,
+            namespace=entry.namespace,
+            name=name,
+            best_effort=self._best_effort,
+            env=overlay(None, container.env) if container.env else None,
+            cwd=container.cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._stdout,
+            timeout=replica.workload.deadline_seconds,
+        )
+        self._submitted[name] = task, entry, replica
+        # For a task that fails before the observer sees it.
+        task.add_done_callback(lambda _: self.observer.events.put((name, True)))
+        if reason := task.pending_reason:
+            console.say(f"{entry.label}: waiting for {reason}")
+
+    def _hear(self) -> None:
+        try:
+            name, has_ended = self.observer.events.get(timeout=_WAIT_SLICE)
+        except queue.Empty:
+            return
+        if name not in self._submitted:
+            return
+        task, entry, replica = self._submitted[name]
+        if has_ended:
+            entry.outcome = task.exception() or task.result()
+            del self._submitted[name]
+            self._end(entry, replica)
+        else:
+            console.say(f"{entry.label}: running")
+
+    def _end(self, entry: Entry, replica: _Replica) -> None:
+        console.say(f"{entry.label}: ended: {entry.describe()}")
+        replica.unfinished -= 1
+        if not replica.unfinished:
+            self._ready.append(replica)

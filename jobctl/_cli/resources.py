@@ -1,0 +1,33 @@
+"""Show what this host offers to `jobctl batch`, and which isolator offers it."""
+
+from ..scheduler._loading import DEFAULT_ISOLATION
+from ..scheduler._node import Node
+from . import console
+from .arguments import Parser
+from .batch_report import table
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("resources", description=__doc__)
+    add_isolation(parser)
+    parser.add_json()
+    options = parser.parse_args(argv)
+
+    node = Node(options.isolation)
+    for isolator, reason in node.absences.items():
+        console.say(f"{isolator} offers nothing: {reason}")
+    if options.json:
+        print(console.to_json({name: pool.total for name, pool in node.pools.items()}))
+    else:
+        rows = [(n, str(pool.total), node.offered_by[n].name) for n, pool in node.pools.items()]
+        print(table(("RESOURCE", "CAPACITY", "ISOLATOR"), rows))
+    return 0
+
+
+def add_isolation(parser: Parser) -> None:
+    parser.add_argument(
+        "--isolation",
+        default=DEFAULT_ISOLATION,
+        metavar="NAME,...",
+        help="the isolators, such as cpu,mem,gpu/nvidia (default: %(default)s)",
+    )

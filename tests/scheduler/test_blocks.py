@@ -1,0 +1,87 @@
+"""Choosing one block from a file, for ``jobctl run -f``."""
+
+from pathlib import Path
+
+import pytest
+
+from jobctl import Resources
+from jobctl.scheduler._blocks import load_resources
+
+DATA = Path(__file__).parent.parent / "data"
+
+POD = """
+kind: Pod
+metadata: {name: %s, namespace: %s}
+spec:
+  containers:
+  - name: app
+    image: nginx
+    env: [{name: A, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]
+    resources: {limits: {cpu: %d}}
+---
+"""
+PODS = POD % ("web", "a", 1) + POD % ("api", "a", 2) + POD % ("api", "b", 3)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, container=None):
+        (tmp_path / "file.yaml").write_text(text)
+        return load_resources(tmp_path / "file.yaml", container)
+
+    return load
+
+
+def test_helm_values_are_listed_and_chosen_by_their_path():
+    path = DATA / "values.yaml"
+    with pytest.raises(ValueError, match=r"--container: hub, proxy, worker\.pool$"):
+        load_resources(path)
+    assert load_resources(path, "hub") == Resources()
+    assert load_resources(path, "proxy").limits == {"memory": 10**9}
+    assert load_resources(path, "worker.pool").limits["nvidia.com/gpu"] == 1
+    with pytest.raises(ValueError, match=r"has no 'pool'\. --container takes hub, proxy"):
+        load_resources(path, "pool")
+
+
+def test_a_container_of_a_manifest_comes_with_its_defaults():
+    assert load_resources(DATA / "team.yaml", "send").limits == {"cpu": 0.5, "memory": 2**27}
+    assert load_resources(DATA / "team.yaml", "index/work").requests["memory"] == 129_000_000
+
+
+def test_containers_of_one_name_are_told_apart_by_pod_and_namespace(load):
+    with pytest.raises(ValueError, match=r"a/web/app, a/api/app, b/api/app$"):
+        load(PODS, "app")
+    assert [load(PODS, name).limits["cpu"] for name in ("web/app", "b/api/app")] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("text", "container"),
+    [
+        (POD % ("web", "a", 1), None),
+        ("limits: {cpu: 1}", None),
+        ("name: app\nimage: nginx\nresources: {limits: {cpu: 1}}", None),
+        ("kind: Deployment\nreplicaCount: 1\nresources: {limits: {cpu: 1}}", None),
+        ("rules: [{resources: [pods]}]\napp: {resources: {limits: {cpu: 1}}}", None),
+        ("resources: {limits: {cpu: 1}}\njob: {resources: {limit: 0}}", "."),
+        ("sidecars: [{resources: }, {resources: {limits: {cpu: 1}}}]", "sidecars.1"),
+    ],
+)
+def test_only_the_chosen_block_has_to_make_sense(load, text, container):
+    assert load(text, container) == Resources(limits={"cpu": 1})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("resources:\nlimits: {cpu: 1}", "indentation"),
+        ("resources:\ncpu: 1", "indentation"),
+        ("resources:\n  requests: {cpu: 1}\nlimit: {cpu: 1}", "indentation"),
+        ("a: {b: {resources: {limit: {}}}}", "a.b.resources: unknown key 'limit'"),
+        ("kind: Service\nmetadata: {name: x}", "holds no container"),
+        ("a: 1\n---\nb: 2", "one document of values, not 2"),
+        ("- limits: {cpu: 1}", "must be a mapping, not a list"),
+    ],
+)
+def test_a_slip_never_becomes_a_run_without_limits(load, text, cause):
+    with pytest.raises(ValueError, match=f"file.yaml: .*{cause}"):
+        load(text)

@@ -1,0 +1,96 @@
+"""A real Dask cluster of two worker processes, on loopback."""
+
+import os
+
+import pytest
+
+from jobctl import UnsupportedError
+from jobctl.scheduler import Scheduler
+from jobctl.scheduler.dask import submit, worker_resources
+from tests.lane import needs
+from tests.scheduler.gates import NOTHING, PATIENCE, cpu, python
+
+on_a_cluster = needs("primary", "enforcement", "not guest")
+
+WORKER_PID = python("import os; print(os.getppid())")
+
+
+@pytest.fixture(scope="module")
+def client():
+    """One worker has the cores, and the other has the memory."""
+    from distributed import Client, LocalCluster
+
+    with (
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=4,
+            processes=True,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            memory_limit=0,
+            resources=worker_resources(),
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        client.wait_for_workers(2, timeout=PATIENCE)
+        offers = [{"cpu": 2, "memory": 2**28}, {"cpu": 1, "memory": 2**30}]
+
+        async def offer(resources, dask_worker):
+            await dask_worker.set_resources(**resources)
+
+        for address, resources in zip(sorted(client.nthreads()), offers, strict=True):
+            client.run(offer, resources, workers=[address])
+        yield client
+
+
+def worker_pids(client):
+    return [pid for _, pid in sorted(client.run(os.getpid).items())]
+
+
+def test_a_worker_offers_what_a_scheduler_would():
+    capacity = Scheduler().capacity
+    assert worker_resources() == pytest.approx({n: float(q) for n, q in capacity.items()}, abs=1e-6)
+
+
+def test_a_limit_that_no_worker_can_enforce_is_refused_before_dask_sees_it():
+    with pytest.raises(UnsupportedError, match=r"nvidia\.com/gpu"):
+        submit(None, NOTHING, resources={"limits": {"nvidia.com/gpu": 1}})
+
+
+@on_a_cluster
+@needs("linux")  # On Windows a virtual environment's launcher is the parent.
+def test_tasks_are_placed_by_their_requests(client):
+    blocks = [cpu("1500m"), {"requests": {"memory": "512Mi"}}] * 3
+    futures = [submit(client, WORKER_PID, resources=b, capture_output=True) for b in blocks]
+    assert [int(f.result(PATIENCE).stdout) for f in futures] == worker_pids(client) * 3
+
+
+@on_a_cluster
+def test_tasks_that_do_not_fit_together_take_turns(client, tmp_path):
+    alone = python("import os, time; os.mkdir('lock'); time.sleep(0.1); os.rmdir('lock')")
+    futures = [submit(client, alone, resources=cpu("1100m"), cwd=tmp_path) for _ in range(3)]
+    assert [future.result(PATIENCE).returncode for future in futures] == [0, 0, 0]
+
+
+@on_a_cluster
+def test_a_task_that_passes_its_memory_limit_is_oom_and_its_worker_lives_on(client):
+    before = worker_pids(client)
+    block = {"requests": {"cpu": 2}, "limits": {"memory": "64Mi"}}
+    hog = submit(client, python("b'x' * 2**29"), resources=block, capture_output=True)
+    assert hog.result(PATIENCE).reason == "oom"
+    assert submit(client, NOTHING, resources=block).result(PATIENCE).reason == "exited"
+    assert worker_pids(client) == before
+
+
+@on_a_cluster
+def test_fractions_of_a_core_are_given_back_exactly(client):
+    client.gather([submit(client, NOTHING, resources=cpu(f"{m}m")) for m in range(70, 400, 31)])
+    free = client.run(lambda dask_worker: dask_worker.state.available_resources["cpu"])
+    assert sorted(free.values()) == [1, 2]
+
+
+@on_a_cluster
+def test_an_argument_that_is_also_a_dask_key_stays_text(client):
+    other = client.submit(str.upper, "replaced", key="word")
+    args = [*python("import sys; print(sys.argv[1])"), other.key]
+    assert submit(client, args, capture_output=True, text=True).result(PATIENCE).stdout == "word\n"
