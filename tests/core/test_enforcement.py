@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import time
 
@@ -175,6 +176,14 @@ def test_cache_counts_as_charged_but_not_as_required_and_makes_way_for_a_lower_l
     job.set_memory_limit("10Mi")
     assert job.query_memory().charged_bytes <= 10 * MI
     os.unlink("/mnt/cached")
+
+
+@needs("guest")
+def test_the_kernels_own_caches_are_not_required_either(job):
+    job.run("mkdir /mnt/many; cd /mnt/many; seq 5000 | xargs touch; sync", shell=True)
+    usage = job.query_memory()
+    shutil.rmtree("/mnt/many")
+    assert usage.charged_bytes - usage.cache_bytes > 4 * MI > 2 * MI > usage.required_bytes
 
 
 @needs("guest")

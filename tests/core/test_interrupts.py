@@ -59,12 +59,17 @@ def moments():
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left():
+def the_handler_is_put_back():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+
+
+@pytest.fixture
+def nothing_is_left():
     jobctl.run(SLEEP, timeout=0, capture_output=True)
     children, handles = child_pids(), open_handles()
     yield
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
     until(lambda: open_handles() <= handles)
     assert [pid for pid in child_pids() - children if is_running(pid)] == []
 
@@ -85,7 +90,7 @@ OPERATIONS = {
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_after_ctrl_c_at_any_point_the_job_works_and_can_be_closed(operation):
+def test_after_ctrl_c_at_any_point_the_job_works_and_can_be_closed(nothing_is_left, operation):
     for at in moments():
         job = jobctl.Job()
         reached = interrupted(lambda job=job: OPERATIONS[operation](job), at)
@@ -99,7 +104,7 @@ def test_after_ctrl_c_at_any_point_the_job_works_and_can_be_closed(operation):
     assert at > 10
 
 
-def test_ctrl_c_at_any_point_of_close_leaves_a_job_that_closes():
+def test_ctrl_c_at_any_point_of_close_leaves_a_job_that_closes(nothing_is_left):
     for at in moments():
         job = jobctl.Job()
         member = job.popen(SLEEP)
@@ -112,7 +117,7 @@ def test_ctrl_c_at_any_point_of_close_leaves_a_job_that_closes():
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_ctrl_c_at_any_point_of_making_a_job_leaves_none(name):
+def test_ctrl_c_at_any_point_of_making_a_job_leaves_none(nothing_is_left, name):
     made = []
     for at in moments():
         if not interrupted(lambda: made.append(jobctl.Job(name=name)), at):

@@ -42,33 +42,39 @@ class Cgroup:
         except FileNotFoundError:
             return False
 
-    def file(self, name: str) -> str:
+    def _check(self) -> None:
         if not self.exists():
             raise OSError(errno.ENODEV, "the job's cgroup has been removed", self.path)
+
+    def file(self, name: str) -> str:
+        self._check()
         return f"{self.path}/{name}"
 
     def has(self, name: str) -> bool:
         return os.path.exists(self.file(name))
 
     def read(self, name: str) -> str:
-        return files.read(self.file(name)).strip()
+        return files.read(self.file(name), is_list=False).strip()
+
+    def read_all(self, *names: str) -> list[str]:
+        """Several files for the price of one check. One that this kernel lacks is empty."""
+        texts = []
+        for name in names:
+            try:
+                texts.append(files.read(f"{self.path}/{name}", is_list=False))
+            except FileNotFoundError:
+                texts.append("")
+        self._check()
+        return texts
 
     def write(self, name: str, value: object) -> None:
         files.write(self.file(name), value)
 
     def number(self, name: str) -> int | None:
-        """``None`` for "max", and for a file that this kernel lacks."""
-        try:
-            text = self.read(name)
-        except FileNotFoundError:
-            return None
-        return None if text == "max" else int(text)
+        return files.number(*self.read_all(name))
 
     def counters(self, name: str) -> dict[str, int]:
-        try:
-            return files.counters(self.read(name))
-        except FileNotFoundError:
-            return {}
+        return files.counters(*self.read_all(name))
 
     def ancestors(self) -> Iterator[Cgroup]:
         """Those above this one, as far up as is mounted."""

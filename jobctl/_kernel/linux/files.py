@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
+_CHUNK = 1 << 14
+
 
 def named(call: Callable[..., T], *args: object) -> T:
     """Make a system call that has no path by which its error could be placed."""
@@ -23,10 +25,14 @@ def named(call: Callable[..., T], *args: object) -> T:
         raise OSError(error.errno, f"{call.__name__}: {error.strerror}") from None
 
 
-def read(path: str) -> str:
+def read(path: str, *, is_list: bool = True) -> str:
+    """The kernel gives a list a page at a time, but anything else whole, which saves a call."""
     fd = os.open(path, os.O_RDONLY)
     try:
-        return os.fsdecode(b"".join(iter(lambda: os.read(fd, 1 << 14), b"")))
+        data = chunk = os.read(fd, _CHUNK)
+        while chunk and (is_list or len(chunk) == _CHUNK):
+            data += (chunk := os.read(fd, _CHUNK))
+        return os.fsdecode(data)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
@@ -41,6 +47,10 @@ def write(path: str, value: object) -> None:
         raise OSError(error.errno, f"{error.strerror}, writing {value!r}", path) from None
     finally:
         os.close(fd)
+
+
+def number(text: str) -> int | None:
+    return None if text in ("", "max\n") else int(text)
 
 
 def counters(text: str) -> dict[str, int]:

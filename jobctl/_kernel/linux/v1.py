@@ -10,6 +10,7 @@ assert sys.platform == "linux"
 
 from ..._values.records import IoUsage, MemoryUsage
 from ..common import CORE, memory_is_held
+from . import files
 from .cgroup import Cgroup, if_present
 from .tree import PERIOD_US, Tree, quota_us, whole_pages
 
@@ -17,6 +18,17 @@ UNLIMITED = whole_pages(2**63 - 1)
 _QUOTA = "cpu.cfs_quota_us"
 _RAM = "memory.limit_in_bytes"
 _RAM_AND_SWAP = "memory.memsw.limit_in_bytes"
+_MEMORY_FILES = (
+    "memory.usage_in_bytes",
+    "memory.memsw.usage_in_bytes",
+    "memory.memsw.max_usage_in_bytes",
+    _RAM,
+    "memory.soft_limit_in_bytes",
+    "memory.kmem.usage_in_bytes",
+)
+_KERNEL_BASE = 1 << 20
+_KERNEL_PER_THREAD = 128 << 10
+_MAPPED_PER_TABLE_BYTE = 128
 
 
 def _limit(size: int | None) -> int | None:
@@ -82,19 +94,20 @@ class TreeV1(Tree):
     def query_memory(self) -> MemoryUsage:
         if (group := self.controller("memory")) is None:
             return MemoryUsage()
-        stat = group.counters("memory.stat")
-        total = int(group.read("memory.usage_in_bytes"))
-        with_swap = group.number("memory.memsw.usage_in_bytes")
-        charged = total if with_swap is None else with_swap
-        peak = group.number(f"memory.{'' if with_swap is None else 'memsw.'}max_usage_in_bytes")
+        text, *numbers = group.read_all("memory.stat", *_MEMORY_FILES)
+        stat = files.counters(text)
+        total, with_swap, peak, limit, soft_limit, kernel = map(files.number, numbers)
+        if with_swap is None:
+            peak = group.number("memory.max_usage_in_bytes")
+        charged = with_swap or total or 0
+        droppable = stat["total_active_file"] + stat["total_inactive_file"]
+        droppable += self._kernel_cache(kernel or 0, stat["total_rss"] + stat["total_mapped_file"])
         return MemoryUsage(
             charged_bytes=charged,
             peak_bytes=peak,
-            required_bytes=max(
-                charged - stat["total_active_file"] - stat["total_inactive_file"], 0
-            ),
-            limit_bytes=self.memory_of(group),
-            soft_limit_bytes=_limit(group.number("memory.soft_limit_in_bytes")),
+            required_bytes=max(charged - droppable, 0),
+            limit_bytes=_limit(limit),
+            soft_limit_bytes=_limit(soft_limit),
             total_bytes=total,
             total_memsw_bytes=with_swap,
             rss_bytes=stat["total_rss"],
@@ -102,6 +115,17 @@ class TreeV1(Tree):
             mapped_file_bytes=stat["total_mapped_file"],
             swap_bytes=stat.get("total_swap"),
         )
+
+    def _kernel_cache(self, kernel: int, mapped: int) -> int:
+        """v1 has one figure for kernel memory. Allow amply for stacks and page tables.
+
+        The rest is inodes and buffers, which the kernel drops as it does file cache.
+        """
+        if (excess := kernel - _KERNEL_BASE - mapped // _MAPPED_PER_TABLE_BYTE) <= 0:
+            return 0
+        pids = self.controller("pids")
+        threads = (pids and pids.number("pids.current")) or len(self.pids())
+        return max(excess - threads * _KERNEL_PER_THREAD, 0)
 
     def query_io(self) -> IoUsage:
         return IoUsage()  # blkio's counters stay at 0 unless the disk has a throttling rule.

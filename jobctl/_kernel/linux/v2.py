@@ -9,9 +9,12 @@ assert sys.platform == "linux"
 
 from ..._values.records import IoUsage, MemoryUsage
 from ..common import CORE, memory_is_held
+from . import files
 from .cgroup import LEAF, Cgroup, if_present
 from .hierarchy import UNIFIED
 from .tree import PERIOD_US, Tree, quota_us, whole_pages
+
+_MEMORY_FILES = ("memory.current", "memory.swap.current", "memory.peak", "memory.max", "memory.low")
 
 
 class TreeV2(Tree):
@@ -75,21 +78,21 @@ class TreeV2(Tree):
             self.home.write("memory.oom.group", int(whole_tree))
 
     def query_memory(self) -> MemoryUsage:
-        home = self.home
-        if (total := home.number("memory.current")) is None:
+        text, *numbers = self.home.read_all("memory.stat", *_MEMORY_FILES)
+        stat = files.counters(text)
+        total, swap, peak, limit, soft_limit = map(files.number, numbers)
+        if total is None:
             return MemoryUsage()
-        stat = home.counters("memory.stat")
-        if (swap := home.number("memory.swap.current")) is not None:
+        if swap is not None:
             swap = max(swap - stat.get("swapcached", 0), 0)  # Those pages are in RAM as well.
         charged = total + (swap or 0)
-        peak = home.number("memory.peak")
         droppable = stat["active_file"] + stat["inactive_file"] + stat["slab_reclaimable"]
         return MemoryUsage(
             charged_bytes=charged,
             peak_bytes=None if peak is None else max(peak, charged),
             required_bytes=max(charged - droppable, 0),
-            limit_bytes=home.number("memory.max"),
-            soft_limit_bytes=home.number("memory.low") or None,
+            limit_bytes=limit,
+            soft_limit_bytes=soft_limit or None,
             total_bytes=total,
             total_memsw_bytes=None if swap is None else charged,
             rss_bytes=stat["anon"],
