@@ -61,7 +61,7 @@ def draw(samples: Sequence[Sample], name: str | None) -> str:
 
 
 def _panels(samples: Sequence[Sample]) -> Iterator[str]:
-    duration = samples[-1].seconds
+    duration = max(samples[-1].seconds, 0.001)
     unit, size = next(pair for pair in _TIME_UNITS if duration >= 3 * pair[1] or pair[1] == 1)
     time = _Axis(duration / size, _LEFT, _RIGHT)
     edges = [_LEFT, *(time.at(sample.seconds / size) for sample in samples)]
