@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
@@ -25,8 +26,27 @@ WAIT_SLICE = 0.2
 exiting = threading.Event()
 
 
+class Bell:
+    """An ``Event`` that resets itself. Ctrl+C can leave a real one's inner lock held for ever."""
+
+    def __init__(self) -> None:
+        self._silent = threading.Lock()
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # It is ringing already.
+            self._silent.release()
+
+    def wait(self, timeout: float) -> None:
+        """May return early."""
+        self._silent.acquire(timeout=min(timeout, WAIT_SLICE))
+
+
 class uninterrupted:
-    """Holds Ctrl+C back until a step that must not be left half done is over."""
+    """Holds Ctrl+C back until a step that must not be left half done is over.
+
+    Taking a lock is such a step: an interrupt can fall between that and the block it guards.
+    """
 
     def __init__(self) -> None:
         self._handler: Any = None

@@ -13,7 +13,7 @@ import weakref
 
 from .._kernel import Meter
 from .._kernel.forks import after_fork, no_fork
-from .dispatcher import Dispatcher, dispatcher
+from .dispatcher import dispatcher
 from .guards import exiting, stop_if_exiting, uninterrupted, warn_unenforced
 from .limiter import Limiter
 from .tracker import Tracker
@@ -55,11 +55,7 @@ class Handle(Meter):
         with no_fork:
             _open.add(self)
         if owns:
-            self._dispatcher.add(group.key, self._attend)
-
-    @property
-    def _dispatcher(self) -> Dispatcher:
-        return dispatcher()
+            dispatcher().add(group.key, self._attend)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -72,13 +68,20 @@ class Handle(Meter):
             return query()
 
     @contextlib.contextmanager
+    def _settled(self) -> Iterator[None]:
+        with uninterrupted():
+            if not self._closed:
+                dispatcher().flush()  # Not under the lock, for which the thread may be waiting.
+            with self._lock:
+                if not self._closed:
+                    self._tracker.settle(KILL_SECONDS)
+                yield
+
+    @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
         """For a step that changes the job: alone, whole, and after all that happened before it."""
-        self._check_open()
-        self._dispatcher.flush()  # Not under the lock, for which the thread may be waiting.
-        with uninterrupted(), self._lock:
+        with self._settled():
             self._check_open()
-            self._tracker.settle(KILL_SECONDS)
             yield
 
     def _attend(self) -> bool:
@@ -92,7 +95,7 @@ class Handle(Meter):
     def _note_member(self) -> None:
         self._tracker.note_member()
         if self._tracker.listeners:
-            self._dispatcher.watch(self._group.key)
+            dispatcher().watch(self._group.key)
 
     def _spawn(self, args: object, options: dict[str, Any]) -> Popen[Any]:
         process = self._group.spawn(args, options)
@@ -106,16 +109,16 @@ class Handle(Meter):
 
     def _listen(self, listener: Listener) -> None:
         with self._changing():
-            self._dispatcher.add(self._group.key, self._attend)
+            dispatcher().add(self._group.key, self._attend)
             self._tracker.add(listener)
-            self._dispatcher.watch(self._group.key)
+            dispatcher().watch(self._group.key)
 
     def _unlisten(self, listener: Listener) -> None:
-        with self._lock:
+        with uninterrupted(), self._lock:
             with contextlib.suppress(ValueError):
                 self._tracker.listeners.remove(listener)
             if not self._tracker.listeners:
-                self._dispatcher.unwatch(self._group.key)
+                dispatcher().unwatch(self._group.key)
 
     def _others(self) -> list[int]:
         """The members, less the caller. Needs the lock."""
@@ -148,7 +151,7 @@ class Handle(Meter):
         with uninterrupted():
             if not self._closed:
                 with contextlib.suppress(OSError):  # A last count is not worth a job left open.
-                    self._dispatcher.flush()
+                    dispatcher().flush()
             with self._lock:
                 if not self._closed:
                     self._close()
@@ -166,7 +169,7 @@ class Handle(Meter):
         finally:
             self._closed = True  # Before the handle goes: the meter looks at it without the lock.
             self._connect_meter(None)
-            self._dispatcher.remove(self._group.key)
+            dispatcher().remove(self._group.key)
             _holding_caller.discard(self)
             try:
                 survivors = self._group.close(KILL_SECONDS)

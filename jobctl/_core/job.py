@@ -128,11 +128,7 @@ class Job(Handle):
     @property
     def oom_events(self) -> int | None:
         """How often the kernel has reported the memory limit, or ``None`` if we cannot hear it."""
-        if not self._closed:
-            self._dispatcher.flush()
-        with uninterrupted(), self._lock:
-            if not self._closed:
-                self._tracker.settle(KILL_SECONDS)
+        with self._settled():
             return self._tracker.oom_events if self._group.has_reports else None
 
     @property

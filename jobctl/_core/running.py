@@ -77,7 +77,7 @@ class Run:
 
     def cancel(self) -> None:
         """From another thread: signal the tree, or stop the command from starting."""
-        with self._job._lock:
+        with uninterrupted(), self._job._lock:
             self._cancelled = True
             if self._is_current and not self._job._closed:
                 self._job._kills += 1
@@ -95,7 +95,7 @@ class Run:
             # Pipes close after the tree has ended: on Windows its threads need that.
             stack.callback(pump.close)
             stack.callback(self._end_tree, process)
-            reason = ctrl_c.allow(self._supervise, process, pump)
+            reason = self._supervise(process, pump, ctrl_c)
             wall_seconds = time.monotonic() - self._started
             oom = (job.oom_events or 0) > self._ooms_before
             with job._lock:
@@ -150,7 +150,7 @@ class Run:
         with self._job._lock:
             self._job._before_close, self._is_current = None, False
 
-    def _supervise(self, process: Popen[Any], pump: Pump) -> str | None:
+    def _supervise(self, process: Popen[Any], pump: Pump, ctrl_c: uninterrupted) -> str | None:
         """Pass output on until the command exits. Returns the time limit it met instead, if any."""
         deadline = self._started + self._timeout
         cores = system().processor_count()
@@ -166,7 +166,8 @@ class Run:
                 next_cpu_check = now + max(left / cores, _CPU_RESOLUTION)
             if now >= deadline:
                 return "timeout"
-            self._deliver(pump.wait(min(deadline, next_cpu_check, now + longest) - now))
+            pause = min(deadline, next_cpu_check, now + longest) - now
+            ctrl_c.allow(self._deliver, pump.wait(pause))
         return None
 
     def _deliver(self, chunks: Iterator[Chunk]) -> None:

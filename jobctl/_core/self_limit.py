@@ -35,7 +35,7 @@ class SelfLimit:
         return self._job
 
     def __exit__(self, *exception: object) -> None:
-        with _lock:
+        with uninterrupted(), _lock:
             if not self._job.closed:
                 _replace(self._job, self._before.cpu, self._before.memory)
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 
-from .guards import WAIT_SLICE
+from .guards import Bell, uninterrupted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ class Waiter:
 
     def is_empty(self) -> bool:
         job = self._job
-        with job._lock:
+        with uninterrupted(), job._lock:
             if self._emptied:  # Even if it has since been filled again, or closed.
                 return True
             job._check_open()
@@ -62,10 +61,10 @@ class Waiter:
 
 
 def wait(job: Handle, timeout: float) -> bool:
-    bell = threading.Event()
-    with Waiter(job, timeout, bell.set) as waiter:
+    bell = Bell()
+    with Waiter(job, timeout, bell.ring) as waiter:
         while not waiter.is_empty():
             if not (pause := waiter.pause()):
                 return False
-            bell.wait(min(pause, WAIT_SLICE))
+            bell.wait(pause)
     return True

@@ -9,7 +9,7 @@ from collections import deque
 
 from .._values.records import Record
 from . import arguments
-from .guards import WAIT_SLICE
+from .guards import Bell, uninterrupted
 from .job import Job
 
 TYPE_CHECKING = False
@@ -38,7 +38,7 @@ class Watcher:
     """
 
     def __init__(self, *jobs: Job) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._listeners: dict[Job, Listener] = {}
         # Two queues, so that dropping costs nothing. The numbers give the order across them.
         self._count = 0
@@ -58,7 +58,7 @@ class Watcher:
         if not isinstance(job, Job):
             raise TypeError(f"a Watcher watches jobs, not {job!r}")
         listener = functools.partial(self._hear, job)
-        with self._changed:
+        with uninterrupted(), self._lock:
             if self._closed:
                 raise ValueError("the watcher is closed")
             if self._listeners.setdefault(job, listener) is not listener:
@@ -73,14 +73,14 @@ class Watcher:
 
     def remove(self, job: Job) -> None:
         """Stop watching a job, as closing it also does. Its unread events stay."""
-        with self._changed:
+        with uninterrupted(), self._lock:
             listener = self._listeners.pop(job, None)
         if listener:
             job._unlisten(listener)
 
     def close(self) -> None:
         """Stop watching. Readers get the events that are still unread, and then stop."""
-        with self._changed:
+        with uninterrupted(), self._lock:
             self._closed = True
             jobs = list(self._listeners)
             self._ring()
@@ -90,16 +90,29 @@ class Watcher:
     def get(self, timeout: float | None = None) -> Event | None:
         """The next event, or ``None`` at the timeout or once the watcher is closed and read."""
         deadline = time.monotonic() + arguments.seconds("timeout", timeout)
-        with self._changed:
-            while not (self._kept or self._droppable):
-                if self._closed or (left := deadline - time.monotonic()) <= 0:
-                    return None
-                self._changed.wait(min(left, WAIT_SLICE))
-            queues = filter(None, (self._kept, self._droppable))
-            return min(queues, key=lambda queue: queue[0][0]).popleft()[1]
+        bell = Bell()
+        try:
+            while not (event := self._take(bell.ring)):
+                if self._is_over() or (left := deadline - time.monotonic()) <= 0:
+                    break
+                bell.wait(left)
+            return event
+        finally:
+            self._bells.discard(bell.ring)
+
+    def _take(self, bell: Callable[[], None]) -> Event | None:
+        """The next event. If there is none, ``bell`` rings at the next change."""
+        with uninterrupted(), self._lock:
+            if queues := [queue for queue in (self._kept, self._droppable) if queue]:
+                return min(queues, key=lambda queue: queue[0][0]).popleft()[1]
+            self._bells.add(bell)
+            return None
+
+    def _is_over(self) -> bool:
+        return self._closed and not (self._kept or self._droppable)
 
     def _hear(self, job: Job, kind: str, pid: int | None) -> None:
-        with self._changed:
+        with self._lock:
             if kind == "closed":
                 self._listeners.pop(job, None)
             elif not self._closed:
@@ -109,9 +122,9 @@ class Watcher:
                 self._ring()
 
     def _ring(self) -> None:
-        self._changed.notify_all()
-        while self._bells:
-            self._bells.pop()()
+        bells, self._bells = self._bells, set()
+        for bell in bells.copy():  # Readers take theirs away without the lock.
+            bell()
 
     def __enter__(self) -> Self:
         return self
@@ -135,17 +148,14 @@ class Watcher:
 
         from .aio import from_any_thread
 
-        while True:
-            rung = asyncio.Event()
-            bell = from_any_thread(rung.set)
-            with self._changed:
-                if event := self.get(0):
-                    return event
-                if self._closed:
+        rung = asyncio.Event()
+        bell = from_any_thread(rung.set)
+        try:
+            while not (event := self._take(bell)):
+                if self._is_over():
                     raise StopAsyncIteration
-                self._bells.add(bell)
-            try:
                 await rung.wait()
-            finally:
-                with self._changed:
-                    self._bells.discard(bell)
+                rung.clear()
+            return event
+        finally:
+            self._bells.discard(bell)

@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import queue
 import signal
+import subprocess
 import sys
 import threading
 
@@ -14,12 +16,22 @@ from tests.workloads import PARENT, SLEEP, Tracked, child_pids, is_running, open
 
 pytestmark = needs("jobs")
 
-FINALIZERS = ("__del__", "Close")  # Python drops an exception that is raised in one.
-PACKAGE = os.path.dirname(jobctl.__file__)
+FINALIZERS = (
+    "__del__",
+    "Close",
+    "_internal_poll",
+)  # Python drops an exception that is raised in one.
+# Ours, and those whose locks we lean on.
+SOURCES = (
+    os.path.dirname(jobctl.__file__),
+    subprocess.__file__,
+    threading.__file__,
+    queue.__file__,
+)
 
 
 def interrupted(action, at):
-    """Whether `action` lasted until its `at`th step in jobctl, where Ctrl+C is pressed twice.
+    """Whether `action` lasted until its `at`th step, where Ctrl+C is pressed twice.
 
     The steps are where CPython runs signal handlers: entering Python, and returning from C.
     """
@@ -29,7 +41,7 @@ def interrupted(action, at):
         return os.getpid() == pid and frame.f_code.co_name not in FINALIZERS
 
     def first(frame, event, argument):
-        is_step = event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE)
+        is_step = event in ("call", "c_return") and frame.f_code.co_filename.startswith(SOURCES)
         if is_step and counts(frame) and next(steps) == at:
             sys.settrace(second)  # A hook that raises is removed, so this needs the other one.
             signal.raise_signal(signal.SIGINT)
@@ -82,10 +94,17 @@ def in_another_thread(action):
     assert not thread.is_alive()
 
 
+def watch(job):
+    with jobctl.Watcher(job) as watcher:
+        watcher.get(0.001)
+
+
 OPERATIONS = {
     "popen": lambda job: job.popen(SLEEP),
     "run": lambda job: job.run(SLEEP, timeout=0, capture_output=True),
     "query": lambda job: (job.query_accounting(), job.query_memory(), job.pids(), job.oom_events),
+    "wait": lambda job: (job.popen(SLEEP), job.wait(0.001)),
+    "watch": watch,
 }
 
 

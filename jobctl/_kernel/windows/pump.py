@@ -24,14 +24,16 @@ if TYPE_CHECKING:
 
 _CHUNK = 1 << 16
 _BACKLOG = 16  # Chunks. A slow consumer slows the command, instead of filling our memory.
-_SLICE = 0.1  # Ctrl+C does not interrupt a wait for a lock on Windows.
 _GRACE = 1  # How long a silent pipe may stay open after the tree has gone.
 
 
 class Pump:
     def __init__(self, process: Popen[Any], data: bytes) -> None:
         self._closed = False
-        self._news: queue.Queue[Chunk] = queue.Queue(_BACKLOG)
+        # Not a bounded Queue, whose inner lock Ctrl+C can leave held.
+        self._news: queue.SimpleQueue[Chunk] = queue.SimpleQueue()
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._make_room(_BACKLOG)
         self._unfinished = set(output_pipes(process).values())
         self._lock = threading.Lock()  # Keeps a pipe open while its I/O is being cancelled.
         self._pipes: list[IO[Any]] = []
@@ -57,6 +59,11 @@ class Pump:
         while chunk and not self._closed:
             chunk = os.read(fd, _CHUNK)
             self._news.put((name, chunk))
+            self._room.get()
+
+    def _make_room(self, chunks: int) -> None:
+        for _ in range(chunks):
+            self._room.put(None)
 
     def _write(self, fd: int, data: bytes) -> None:
         rest = memoryview(data)
@@ -65,11 +72,11 @@ class Pump:
 
     def _await_exit(self, process: Popen[Any]) -> None:
         process.wait()
-        with contextlib.suppress(queue.Full):  # Then the consumer is awake anyway.
-            self._news.put_nowait(("exit", b""))
+        self._news.put(("exit", b""))
 
     def _take(self, timeout: float) -> Iterator[Chunk]:
         name, chunk = self._news.get(timeout=timeout)
+        self._make_room(1)
         if chunk:
             yield name, chunk
         else:
@@ -77,7 +84,7 @@ class Pump:
 
     def wait(self, timeout: float) -> Iterator[Chunk]:
         with contextlib.suppress(queue.Empty):
-            yield from self._take(min(timeout, _SLICE))
+            yield from self._take(timeout)
 
     def drain(self) -> Iterator[Chunk]:
         with contextlib.suppress(queue.Empty):
@@ -88,6 +95,7 @@ class Pump:
 
     def close(self) -> None:
         self._closed = True
+        self._make_room(2)  # One for each reader.
         for _ in attempts(_GRACE):
             with self._lock:
                 blocked = [pipe for pipe in self._pipes if not pipe.closed]
@@ -95,8 +103,6 @@ class Pump:
                     api.CancelIoEx(msvcrt.get_osfhandle(pipe.fileno()), None)
             if not blocked:
                 break
-            while not self._news.empty():
-                self._news.get()
 
 
 def _start(target: Callable[..., None], *args: object) -> None:
