@@ -7,13 +7,14 @@ out, but misses what has come and gone. Between them they give the need.
 import math
 
 from .. import MemoryUsage
-from ._samples import MI
+from ._samples import MI, highest
 
 _NOISE = 4 * MI  # Linux counts in batches, and a look reads its files one after another.
 
 _LEAST_PAUSE = 0.01
 _SPARE_LOOKS_PER_SECOND = 2  # Besides the samples. A quiet job saves them up for a burst.
-_MOST_SPARE_LOOKS = 100
+_MOST_SPARE_LOOKS = 150
+_OPENING_SECONDS = 0.5  # A command is probably starting, and may soon be over.
 
 
 def cache_of(usage: MemoryUsage) -> int:
@@ -21,29 +22,51 @@ def cache_of(usage: MemoryUsage) -> int:
     return (usage.charged_bytes or 0) - (usage.required_bytes or 0)
 
 
-def need_between(before: MemoryUsage, now: MemoryUsage) -> int | None:
-    held, peak, limit = now.required_bytes, now.peak_bytes, now.limit_bytes
-    if held is None or peak is None:
+class Need:
+    """The most that was needed since it was last taken."""
+
+    def __init__(self) -> None:
+        self._most: int | None = None
+        self._suspected = 0
+
+    def note(self, before: MemoryUsage, now: MemoryUsage) -> None:
+        self._most = highest((self._most, _need_between(before, now)))
+        # The peak cannot pass the limit, so there a spike shows as the cache that it pushed out.
+        # But if all of the cache goes, a deleted file is far more likely than so near a miss.
+        limit, cache = now.limit_bytes, cache_of(now)
+        if cache <= _NOISE:
+            self._suspected = 0
+        elif limit and (now.peak_bytes or 0) > limit - _NOISE and cache < cache_of(before) - _NOISE:
+            self._suspected = limit - cache
+        else:
+            self.settle()
+
+    def settle(self) -> None:
+        """Stop waiting to see whether the rest of the cache goes too."""
+        if self._suspected:
+            self._most, self._suspected = max(self._most or 0, self._suspected), 0
+
+    def take(self) -> int | None:
+        most, self._most = self._most, None
+        return most
+
+
+def _need_between(before: MemoryUsage, now: MemoryUsage) -> int | None:
+    held, peak = now.required_bytes, now.peak_bytes or 0
+    if held is None or peak <= (before.peak_bytes or 0):
         return held
-    old_cache, cache = cache_of(before), cache_of(now)
-    if limit and peak > limit - _NOISE and _NOISE < cache < old_cache - _NOISE:
-        # The peak cannot pass the limit, so a spike shows as the cache that it pushed out.
-        # If none at all is left, a deleted file is far more likely than so near a miss.
-        return max(held, limit - cache)
-    if peak <= (before.peak_bytes or 0):
-        return held
-    at_least = peak - max(old_cache, cache)
+    at_least = peak - max(cache_of(before), cache_of(now))
     if at_least <= max(before.required_bytes or 0, held) + _NOISE:
         return max(held, at_least)
     # There was a spike. If it came before the cache grew, it was larger by that much.
-    return peak - old_cache
+    return peak - cache_of(before)
 
 
 class Pace:
-    """When to look again. Cache that moves between two looks blurs the need by as much."""
+    """When to look again: soon while memory moves, as cache that grows can bury a spike's peak."""
 
     def __init__(self) -> None:
-        self._pause = _LEAST_PAUSE  # A command is probably about to start.
+        self._pause = _LEAST_PAUSE
         self._looked = 0.0
         self._spare_looks: float = _MOST_SPARE_LOOKS
 
@@ -58,6 +81,8 @@ class Pace:
         elapsed, self._looked = seconds - self._looked, seconds
         earned = elapsed * _SPARE_LOOKS_PER_SECOND
         self._spare_looks = min(self._spare_looks + earned, _MOST_SPARE_LOOKS)
-        moved = max(abs(cache_of(now) - cache_of(before)), 1)
-        tolerable = max(_NOISE / 2, (now.required_bytes or 0) / 20)
-        self._pause = max(elapsed * min(tolerable / moved, 2), _LEAST_PAUSE)
+        if seconds > _OPENING_SECONDS:
+            held = now.required_bytes or 0
+            moved = max(abs(cache_of(now) - cache_of(before)), held - (before.required_bytes or 0))
+            tolerable = max(_NOISE / 2, held / 20)
+            self._pause = max(elapsed * min(tolerable / max(moved, 1), 2), _LEAST_PAUSE)

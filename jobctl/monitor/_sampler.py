@@ -6,8 +6,8 @@ import time
 from typing import NamedTuple
 
 from .. import Job
-from ._need import Pace, cache_of, need_between
-from ._samples import Sample, highest
+from ._need import Need, Pace, cache_of
+from ._samples import Sample
 
 _PERIOD_SECONDS = 0.1  # Linux's, for `throttled_periods`.
 _NEAR_THE_CAP = 0.9
@@ -29,8 +29,7 @@ class Sampler:
         self._started = time.perf_counter()
         self._first = self._earlier = self._last = self._read_clocks()
         self._first_memory = self._memory = job.query_memory()
-        self._need: int | None = None
-        self._pace = Pace()
+        self._need, self._pace = Need(), Pace()
         self._has_seen_a_process = False
         self._review()
         self._oom_events_told = self._oom_events
@@ -60,8 +59,8 @@ class Sampler:
         if is_last or self._may_have_news(processes):
             self._review()
         clocks = self._read_clocks()
-        if is_last and self._missed_the_whole_run(clocks):
-            self._need = (self._memory.peak_bytes or 0) - cache_of(self._first_memory)
+        if is_last:
+            self._need.settle()
 
         # CPU time moves in ticks, so the rate over a sliver of an interval could be anything.
         is_sliver = clocks.seconds - self._last.seconds < self._interval / 2
@@ -70,23 +69,26 @@ class Sampler:
         throttled_seconds = self._throttled_seconds(clocks, cores)
         self._earlier, self._last = self._last, clocks
         self._previous = self._compose(clocks.seconds, cores, processes, throttled_seconds)
+        if is_last and self._missed_the_whole_run():
+            ceiling = (self._memory.peak_bytes or 0) - cache_of(self._first_memory)
+            return self._previous._replace(memory_bytes=ceiling)
         return self._previous
 
     def remainder(self) -> Sample | None:
         """What is known of the time since the last sample, once the job has gone."""
         self._oom_events = self._job.oom_events or 0
+        self._need.settle()
         sample = self._compose(self.now(), 0.0, 0)
         return sample if sample.memory_bytes or sample.oom_events else None
 
     def _compose(
         self, seconds: float, cores: float, processes: int, throttled_seconds: float = 0
     ) -> Sample:
-        need, self._need = self._need, None
         told, self._oom_events_told = self._oom_events_told, self._oom_events
         return Sample(
             seconds,
             cores,
-            need,
+            self._need.take(),
             processes,
             cpu_limit=self._cpu_limit,
             memory_limit=self._memory.limit_bytes,
@@ -100,7 +102,7 @@ class Sampler:
 
     def _read_memory(self) -> None:
         before, self._memory = self._memory, self._job.query_memory()
-        self._need = highest((self._need, need_between(before, self._memory)))
+        self._need.note(before, self._memory)
         self._pace.note(before, self._memory, self.now())
 
     def _review(self) -> None:
@@ -124,9 +126,9 @@ class Sampler:
         is_at_cap = self._cpu_limit and cores >= _NEAR_THE_CAP * self._cpu_limit
         return now.seconds - self._last.seconds if is_at_cap else 0
 
-    def _missed_the_whole_run(self, clocks: _Clocks) -> bool:
+    def _missed_the_whole_run(self) -> bool:
         """Whether all that we know of a run's memory is that it stayed under an earlier peak."""
         peak = self._memory.peak_bytes
-        has_run = clocks.cpu_seconds > self._first.cpu_seconds
+        has_run = self._last.cpu_seconds > self._first.cpu_seconds
         is_old_peak = peak is not None and peak == self._first_memory.peak_bytes
         return has_run and is_old_peak and not self._has_seen_a_process

@@ -1,12 +1,14 @@
 """The arithmetic of advice. test_record.py has it meet real jobs."""
 
+import itertools
+
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jobctl import MemoryUsage, Quantity, Resources
-from jobctl.monitor._need import Pace, need_between
+from jobctl.monitor._need import Need, Pace
 from tests.monitor.made_up import phase, recording_of
 from tests.workloads import MI
 
@@ -111,6 +113,14 @@ def look(held, cache, peak, limit=None):
     )
 
 
+def need_of(*looks):
+    need = Need()
+    for before, now in itertools.pairwise(looks):
+        need.note(before, now)
+    need.settle()
+    return need.take()
+
+
 LOOKS = {
     "growth": (look(10, 0, 10), look(30, 0, 30), 30),
     "a spike": (look(10, 0, 10), look(10, 0, 90), 90),
@@ -129,7 +139,11 @@ LOOKS = {
 
 @pytest.mark.parametrize(("before", "now", "need"), LOOKS.values(), ids=LOOKS)
 def test_need_takes_in_spikes_and_leaves_out_cache(before, now, need):
-    assert need_between(before, now) == need * MI
+    assert need_of(before, now) == need * MI
+
+
+def test_a_file_that_is_seen_half_deleted_at_the_limit_is_no_spike():
+    assert need_of(*(look(10, cache, 256, 256) for cache in (246, 166, 80, 0))) == 10 * MI
 
 
 def looks_between_samples(cache_at, seconds):
@@ -147,10 +161,10 @@ def looks_between_samples(cache_at, seconds):
 
 
 def test_a_steady_job_gets_extra_looks_only_as_it_starts():
-    assert 0 < max(looks_between_samples(lambda time: 0, 60)) < 0.5
+    assert 0 < max(looks_between_samples(lambda time: 0, 60)) < 1
 
 
 def test_moving_cache_is_followed_closely_but_within_a_budget():
     times = looks_between_samples(lambda time: int(time * 1000), 60)
     assert sum(time < 1 for time in times) >= 85
-    assert len(times) <= 100 + 2 * 60
+    assert len(times) <= 150 + 2 * 60
