@@ -1,0 +1,16 @@
+"""The manual's pages, and the code in them."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def text(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def code(page, language="python"):
+    """A page's blocks in that language, as one program. "py" marks those that detach a job."""
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", text(page), re.M | re.S))

@@ -1,0 +1,75 @@
+"""Every example in the manual runs, and every link leads somewhere."""
+
+import doctest
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.docs.pages import PAGES, ROOT, code, text
+from tests.lane import needs
+
+PRIMARY_ONLY = re.compile(r"\b(import|from) (dask|distributed|pandas)\b")
+TESTED_APART = ["guide-schedulers.md"]
+
+
+def run(program, folder):
+    (folder / "page.py").write_text(program, encoding="utf-8")
+    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@needs("limits")
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[needs("primary")] if PRIMARY_ONLY.search(code(page)) else [])
+        for page in PAGES
+        if code(page) and page not in TESTED_APART
+    ],
+)
+def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path):
+    run(code(page), tmp_path)
+
+
+@needs("limits", "disposable")
+@pytest.mark.parametrize("page", [page for page in PAGES if code(page, "py")])
+def test_the_examples_that_detach_a_job_run(page, tmp_path):
+    run(code(page, "py"), tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code(page, "pycon")])
+def test_a_pages_sessions_are_true(page):
+    failed, attempted = doctest.testfile(str(PAGES[page]), module_relative=False, encoding="utf-8")
+    assert attempted and not failed
+
+
+@needs("enforcement", "primary")
+def test_the_readmes_first_command_works_with_nothing_installed():
+    command, *output = code("README.md", "console").splitlines()[:3]
+    words = [sys.executable if word == "python" else word for word in shlex.split(command)[2:]]
+    done = subprocess.run([sys.executable, "-ES", *words], cwd=ROOT, capture_output=True, text=True)
+
+    def shape(lines):
+        return [re.sub(r"(wall|CPU|peak memory) [\d.]+", r"\1", line) for line in lines]
+
+    assert shape((done.stdout + done.stderr).splitlines()) == shape(output)
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text(page)):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert {page for page in PAGES if f"(docs/{page}" not in text("README.md")} == {"README.md"}
