@@ -1,0 +1,91 @@
+"""The layers, and what importing costs."""
+
+import ast
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+import jobctl
+from tests.workloads import script
+
+PACKAGE = Path(jobctl.__file__).parent
+CORE = ["_values", "_kernel", "_core", "__init__"]
+LAYERS = [*CORE, "monitor", "scheduler", "_cli", "__main__"]
+PUBLIC_MODULES = {"jobctl", "jobctl.monitor", "jobctl.scheduler", "jobctl.scheduler.dask"}
+EXTRAS = {"yaml", "dask", "distributed"}
+
+
+def sources(*layers):
+    for file in sorted(PACKAGE.rglob("*.py")):
+        parts = file.relative_to(PACKAGE).with_suffix("").parts
+        if parts[0] in layers:
+            yield ("jobctl", *parts), ast.parse(file.read_bytes())
+
+
+def imports(layer):
+    """Each dotted name that the layer imports, anywhere in a file, and that file."""
+    for parts, tree in sources(layer):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                yield from ((alias.name.split("."), parts) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                relative = "." * node.level + (node.module or "")
+                module = importlib.util.resolve_name(relative, ".".join(parts[:-1]))
+                yield from (([*module.split("."), alias.name], parts) for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_from_itself_and_those_above_it(layer):
+    found = list(imports(layer))
+    assert found
+    for name, file in found:
+        if name[0] != "jobctl":
+            assert name[0] in sys.stdlib_module_names or name[0] in EXTRAS, (file, name)
+            assert name[0] not in EXTRAS or layer == "scheduler", (file, name)
+            continue
+        target = name[1] if name[1:] and name[1] in LAYERS else "__init__"
+        assert LAYERS.index(target) <= LAYERS.index(layer), (file, name)
+        if layer not in CORE and target in CORE:
+            assert name[1:] in ([], *([public] for public in jobctl.__all__)), (file, name)
+
+
+def test_the_upper_layers_touch_nothing_private_of_a_job_or_its_results():
+    private = {
+        node.attr
+        for _, tree in sources("_core", "_values")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_"
+    }
+    assert "_group" in private
+    for file, tree in sources("monitor", "scheduler", "_cli"):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and node.attr in private:
+                assert not ast.unparse(node.value).endswith(("job", "result")), (file, node.attr)
+
+
+def test_the_core_never_tests_the_platform():
+    for file, tree in sources("_values", "_core"):
+        used = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        assert not used & {"sys.platform", "os.name"}, file
+
+
+def test_every_other_module_has_an_underscore_in_its_path():
+    modules = {".".join(parts).removesuffix(".__init__") for parts, _ in sources(*LAYERS)}
+    assert {module for module in modules if "._" not in module} == PUBLIC_MODULES
+
+
+def test_importing_loads_nothing_heavy_and_starts_nothing():
+    code = """
+        import sys
+        events = []
+        sys.addaudithook(lambda event, _: events.append(event))
+        import jobctl
+        starts = ("_thread.start", "subprocess.", "os.fork", "os.posix_spawn", "_winapi.Create")
+        print(*sys.modules, *(f"started:{event}" for event in events if event.startswith(starts)))
+    """
+    loaded = {name.split(".")[0].split(":")[0] for name in script(code).split()}
+    heavy = {"asyncio", "multiprocessing", "concurrent", "http", "typing", "decimal", *EXTRAS}
+    assert "jobctl" in loaded
+    assert not loaded & {*heavy, "started"}
