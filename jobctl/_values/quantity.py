@@ -35,6 +35,7 @@ _UNITS = {
     **{suffix: (1000**i, _DECIMAL) for i, suffix in enumerate(_DECIMAL_SUFFIXES)},
 }
 _SUFFIX_LETTERS = "imMGKkTPEun"
+_TENS = (1, 10, 100, 1000)
 
 # Programs parse the same few texts again and again. Each dict operation is atomic, so threads
 # need no lock, and emptying it when full makes a miss far cheaper than an LRU would.
@@ -65,12 +66,18 @@ class Quantity:
         self = _allocate(Quantity)
         digits = amount.rstrip(_SUFFIX_LETTERS)
         unit = _UNITS.get(amount.removeprefix(digits))
-        # Nearly every real quantity is a short whole number and a suffix.
-        if unit and digits.isdigit() and digits.isascii() and len(digits) < 20:
+        billionths = 0
+        # Nearly every real quantity is a short plain number and a suffix, and needs no rounding.
+        if unit and digits.isascii() and len(digits) < 20:
             scale, self._notation = unit
-            self._nanos = billionths = int(digits) * scale
-            if billionths > _BINARY_CAP:
-                self._nanos, self._notation = _parse(amount)
+            if digits.isdigit():
+                billionths = int(digits) * scale
+            else:
+                whole, _, fraction = digits.partition(".")
+                if (digits := whole + fraction).isdigit() and len(fraction) < 4 and scale > 999:
+                    billionths = int(digits) * scale // _TENS[len(fraction)]
+        if 0 < billionths <= _BINARY_CAP:
+            self._nanos = billionths
         else:
             self._nanos, self._notation = _parse(amount)
 

@@ -1,0 +1,61 @@
+"""Running a command and importing jobctl, against the standard library and processkit."""
+
+import compileall
+import subprocess
+import sys
+from pathlib import Path
+
+import jobctl
+from benchmarks.timing import Timer, at_least, best_times, row, statement, where, within
+
+COMMAND = [sys._base_executable, "-c", "pass"]
+WORK = "`jobctl.run` of `python -c pass`"
+OURS = statement("run(command, cpu=1, memory='1Gi')", run=jobctl.run, command=COMMAND)
+
+
+def against_subprocess() -> None:
+    plain = statement("run(command)", run=subprocess.run, command=COMMAND)
+    row(WORK, "`subprocess.run`", *best_times(OURS, plain), within(1.5))
+
+
+def against_processkit() -> None:
+    import processkit
+
+    def run() -> None:
+        with processkit.ProcessGroup(cpu_quota=1, max_memory=2**30) as group:
+            group.exit_code(processkit.Command(COMMAND[0], COMMAND[1:]))
+
+    try:
+        run()
+    except processkit.ProcessError:
+        return  # It can set limits only from the root of cgroup v2.
+    row(WORK, "processkit", *best_times(OURS, statement("run()", run=run)), at_least(1))
+
+
+def from_a_large_owner() -> None:
+    [small] = best_times(OURS)
+    heap = b"x" * 2**30
+    [large] = best_times(OURS)
+    del heap
+    row(f"{WORK}, holding 1 GiB", "a small owner", large, small, within(2))
+
+
+def importing(modules: str) -> Timer:
+    code = f"import time; t = time.perf_counter(); import {modules}; print(time.perf_counter() - t)"
+    command = [sys.executable, "-S", "-c", f"import os; {code}"]  # As `site` would have.
+    return lambda count: sum(float(subprocess.check_output(command)) for _ in range(count))
+
+
+def importing_jobctl() -> None:
+    compileall.compile_dir(Path(jobctl.__file__).parent, quiet=2)
+    times = best_times(importing("jobctl"), importing("subprocess, ctypes"))
+    row("`import jobctl`", "`import subprocess, ctypes`", *times, within(1.5))
+
+
+if __name__ == "__main__":
+    against_subprocess()
+    if sys.platform == "linux":
+        against_processkit()
+    if where().startswith("Linux"):
+        from_a_large_owner()
+        importing_jobctl()
