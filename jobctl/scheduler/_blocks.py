@@ -4,12 +4,15 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from .. import Resources
 from ._documents import read_documents
 from ._fields import Field
 from ._objects import Object, Objects
+
+MAX_BLOCKS = 1000
 
 _MOST_LISTED = 30
 _LONGEST_KEY = 100
@@ -64,11 +67,13 @@ def _containers(objects: Objects) -> Iterator[_Block]:
 def _values(top: Field) -> list[_Block]:
     # At the top, these keys mean a bare block, perhaps one with a slip in its indentation.
     is_bare = any(
-        key in ("requests", "request", "limits", "limit")
+        str(key).strip() in ("requests", "request", "limits", "limit")
         or (key in ("cpu", "memory") and not isinstance(value, dict))
         for key, value in top.mapping().items()
     )
-    nested = [] if is_bare else list(_search(top.value, top.owner, ()))
+    nested = [] if is_bare else list(islice(_search(top.value, top.owner, ()), MAX_BLOCKS + 1))
+    if len(nested) > MAX_BLOCKS:
+        raise top.error(f"has more than {MAX_BLOCKS:,} resources: blocks")
     return nested or [_Block((".",), partial(_read, top))]
 
 

@@ -16,6 +16,15 @@ _HELM_VALUE = re.compile(r"\{\{-? *\.(Values|Release|Chart)\.")
 _HELM_HINT = "If this is a Helm template, render it first with `helm template`."
 
 
+def nearest(word: str, known: Collection[str]) -> str | None:
+    """The known word of which this one looks like a misspelling."""
+    spellings = {each.lower(): each for each in known if abs(len(each) - len(word)) <= 2}
+    matches = (
+        difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=0.8) if spellings else []
+    )
+    return spellings[matches[0]] if matches else None
+
+
 class Field:
     """A value and its place. As in Kubernetes, null is the same as absent."""
 
@@ -90,9 +99,8 @@ class Field:
         for key in self.mapping():
             if key in ("requests", "limits"):
                 raise self[key].error("belongs under a container's 'resources'")
-            if key not in known and isinstance(key, str) and len(key) < 30:
-                for nearest in difflib.get_close_matches(key, known, n=1, cutoff=0.8):
-                    raise self.error(f"unknown field {key!r}. Did you mean {nearest!r}?")
+            if key not in known and isinstance(key, str) and (meant := nearest(key, known)):
+                raise self.error(f"unknown field {key!r}. Did you mean {meant!r}?")
 
     def _expect(self, kind: type[_T], described: str, default: _T) -> _T:
         if self.value is None:

@@ -91,6 +91,7 @@ class _Reader:
 
     def workload(self, source: Object) -> Workload:
         resources = self._objects.resources(source)
+        _refuse_unsupported(source)
         replicas, parallelism = _counts(source)
         self._containers += replicas * len(resources)
         if self._containers > MAX_CONTAINERS:
@@ -125,27 +126,20 @@ class _Reader:
             container = self._container(field, its_resources, index)
             if by_name.setdefault(container.name, container) is not container:
                 raise field["name"].error(f"two containers are named {container.name!r}")
-        init = list(source.pod_spec["initContainers"].entries())
-        for field in init:
-            if field["restartPolicy"].text() == "Always":
-                raise field["restartPolicy"].error("a sidecar is not supported: it would never end")
+        init = len(list(source.pod_spec["initContainers"].entries()))
         containers = list(by_name.values())
         return Pod(
             name=name,
             namespace=source.namespace,
             replicas=replicas,
-            init_containers=containers[: len(init)],
-            containers=containers[len(init) :],
+            init_containers=containers[:init],
+            containers=containers[init:],
         )
 
     def _container(self, field: Field, resources: Resources, index: Mapping[str, str]) -> Container:
         name = field["name"].name()
-        field.refuse("envFrom", _NEEDS_CLUSTER)
         env: dict[str, str] = {}
         for entry in field["env"].entries():
-            entry.refuse("valueFrom", _NEEDS_CLUSTER)
-            if entry.mapping().keys() - {"name", "value"}:
-                entry.refuse_misspelt(("name", "value", "valueFrom"))
             variable = self._expand(entry["name"], None)
             if not variable or "=" in variable:
                 raise entry["name"].error("must be a variable's name, with no '=' in it")
@@ -169,6 +163,17 @@ class _Reader:
         except ValueError as error:
             raise field.error(str(error)) from None
         return text
+
+
+def _refuse_unsupported(source: Object) -> None:
+    for field in source.pod_spec["initContainers"].entries():
+        if field["restartPolicy"].text() == "Always":
+            raise field["restartPolicy"].error("a sidecar is not supported: it would never end")
+    for field in source.containers():
+        field.refuse("envFrom", _NEEDS_CLUSTER)
+        for entry in field["env"].entries():
+            entry.refuse("valueFrom", _NEEDS_CLUSTER)
+            entry.refuse_misspelt(("name", "value", "valueFrom"))
 
 
 def _counts(source: Object) -> tuple[int, int]:

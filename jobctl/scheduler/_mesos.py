@@ -37,7 +37,9 @@ def read_resources(flag: str) -> dict[str, Quantity]:
     with blamed(path):
         if len(data) > MAX_LENGTH:
             raise ValueError(f"larger than {MAX_LENGTH:,} bytes")
-        return parse_resources(data.decode(json.detect_encoding(data)))
+        if not (text := data.decode(json.detect_encoding(data))).strip():
+            raise ValueError("is empty")
+        return parse_resources(text)
 
 
 def parse_resources(text: str) -> dict[str, Quantity]:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import Resources
-from ._fields import Field
+from ._fields import Field, nearest
 from ._limit_ranges import LimitRanges
 
 _CONTROLLERS = ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "ReplicationController")
-_WORKLOADS = ("Pod", "Job", "CronJob", *_CONTROLLERS)
-_KINDS = {kind.lower(): kind for kind in (*_WORKLOADS, "ResourceQuota", "LimitRange")}
+_KINDS = ("Pod", "Job", "CronJob", *_CONTROLLERS, "ResourceQuota", "LimitRange")
 
 _POD_FIELDS = ("containers", "initContainers", "resources", "activeDeadlineSeconds")
 _CONTAINER_FIELDS = ("name", "command", "args", "env", "envFrom", "workingDir", "resources")
@@ -38,6 +37,8 @@ class Objects:
     """A file's workloads and quotas, and the LimitRanges that apply wherever they stand in it."""
 
     def __init__(self, documents: list[Any], file: str) -> None:
+        if not documents:
+            raise ValueError(f"{file}: is empty")
         self.workloads: list[Object] = []
         self.quotas: list[Object] = []
         self._ranges: defaultdict[str, LimitRanges] = defaultdict(LimitRanges)
@@ -69,18 +70,22 @@ def _find(
     fields: Iterable[Field], file: str, seen: set[str], implied_kind: str = ""
 ) -> Iterator[Object]:
     for field in fields:
-        if not (kind := field["kind"].text() or implied_kind):
+        if not (field["kind"].value or implied_kind):
             raise field.error(
                 "has no 'kind', so it is not a Kubernetes object. "
                 "For a resources: block or Helm values, use `jobctl run -f`."
             )
+        kind = field["kind"].name(implied_kind)
         if kind.endswith("List"):
             # The API server leaves `kind` out of the items of a PodList.
             yield from _find(field["items"].entries(), file, seen, kind.removesuffix("List"))
-        elif known := _KINDS.get(kind.lower()):
-            if kind != known:
-                raise field["kind"].error(f"unknown kind {kind!r}. Did you mean {known!r}?")
+        elif kind in _KINDS:
             yield _read(kind, field, file, seen)
+        elif "." in field["apiVersion"].text():
+            continue  # An extension's kinds can be called anything.
+        elif meant := nearest(kind, _KINDS):
+            # Passed over, a misspelt ResourceQuota would lift its ceilings without a word.
+            raise field["kind"].error(f"unknown kind {kind!r}. Did you mean {meant!r}?")
 
 
 def _read(kind: str, field: Field, file: str, seen: set[str]) -> Object:

@@ -1,5 +1,6 @@
 """The YAML half of ``_documents``. It needs the ``yaml`` extra."""
 
+import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,13 @@ if TYPE_CHECKING or not yaml.__with_libyaml__:
 else:
     from yaml import CSafeLoader as SafeLoader
 
+_LONG_TEXT = 64  # So many characters count as a value, or aliases could multiply a long text.
 _TEXT_TAGS = ("tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value")
+_HINTS = {
+    "{{": "If this is a Helm template, render it first with `helm template`.",
+    "\n\t": "The file has a line indented with a tab, and YAML needs spaces.",
+    "\xa0": "The file has a no-break space, as text copied from a web page often does.",
+}
 
 
 def parse_yaml(data: bytes) -> list[Any]:
@@ -25,9 +32,9 @@ def parse_yaml(data: bytes) -> list[Any]:
             complaint = f"line {mark.line + 1}, column {mark.column + 1}: {complaint}"
     except yaml.reader.ReaderError as error:
         complaint = f"byte {error.position}: {error.reason}"
-    if b"{{" in data.replace(b"\0", b""):  # In UTF-16 too.
-        complaint += ". If this is a Helm template, render it first with `helm template`."
-    raise ValueError(complaint)
+    text = data.decode(json.detect_encoding(data), "replace")
+    hints = [hint for sign, hint in _HINTS.items() if sign in text]
+    raise ValueError(" ".join([f"{complaint}." if hints else complaint, *hints]))
 
 
 class _Loader(SafeLoader):
@@ -76,8 +83,8 @@ def _check_shape(data: bytes) -> None:
             values += size
         elif isinstance(event, yaml.ScalarEvent):
             _check_key(stack[-1], event)
-            anchors[event.anchor] = 1, 0
-            values, height = values + 1, 0
+            size, height = anchors[event.anchor] = 1 + len(event.value) // _LONG_TEXT, 0
+            values += size
         else:
             continue
 

@@ -26,7 +26,7 @@ PODS = POD % ("web", "a", 1) + POD % ("api", "a", 2) + POD % ("api", "b", 3)
 @pytest.fixture
 def load(tmp_path):
     def load(text, container=None):
-        (tmp_path / "file.yaml").write_text(text)
+        (tmp_path / "file.yaml").write_text(text, encoding="utf-8")
         return load_resources(tmp_path / "file.yaml", container)
 
     return load
@@ -74,6 +74,8 @@ def test_only_the_chosen_block_has_to_make_sense(load, text, container):
     ("text", "cause"),
     [
         ("resources:\nlimits: {cpu: 1}", "indentation"),
+        ("resources:\n\xa0\xa0limits: {cpu: 1}", "indentation"),
+        pytest.param(f"a: {[{'resources': {}}] * 1001}", "more than 1,000", id="too many"),
         ("resources:\ncpu: 1", "indentation"),
         ("resources:\n  requests: {cpu: 1}\nlimit: {cpu: 1}", "indentation"),
         ("a: {b: {resources: {limit: {}}}}", "a.b.resources: unknown key 'limit'"),

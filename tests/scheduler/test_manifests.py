@@ -158,6 +158,13 @@ def test_every_kind_of_workload_is_read_with_its_replicas(load, document, replic
     assert (found.replicas, found.containers[0].args) == (replicas, ["run"])
 
 
+def test_other_kinds_and_fields_are_passed_over(load):
+    others = [thing(kind, {}) for kind in ("Node", "PodTemplate", "ResourceClaim", "ConfigMap")]
+    custom = thing("Deployments", {}) | {"apiVersion": "example.com/v1"}
+    fields = {"resourceClaims": [], "ephemeralContainers": [], "restartPolicy": "Never"}
+    assert load(*others, custom, pod(fields, image="x", resizePolicy=[])) == load(pod())
+
+
 def test_each_pod_of_an_indexed_job_has_its_index(load):
     fields = {"args": ["$(JOB_COMPLETION_INDEX)", "$(OUT)"], "env": env(OUT="x")}
     pods = load(templated("Job", fields, completions=2, completionMode="Indexed")).pods
@@ -245,6 +252,8 @@ BAD = [
     ([pod(), pod()], "items[1]: Pod default/p is defined twice"),
     ([pod() | {"metadata": None}], "document 1: items[0].metadata.name: is missing"),
     ([pod() | {"kind": "pod"}], "Did you mean 'Pod'"),
+    ([thing("ResourceQouta", {})], "items[0].kind: unknown kind 'ResourceQouta'. Did you mean"),
+    ([thing("Resource Quota", {})], "items[0].kind: 'Resource Quota' is not a name"),
     ([{"hub": {}}], "items[0]: has no 'kind'"),
     ([templated("Job", completions="3")], "Job default/p: spec.completions: must be a whole number"),
     ([templated("Job", completionMode="indexed")], "must be Indexed or NonIndexed"),
@@ -276,7 +285,9 @@ def test_a_bad_file_is_named_with_the_place_and_the_cause(load, tmp_path, docume
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
 UNREADABLE = {
-    "line 2, column 1": "kind: Pod\n\tspec: {}",
+    "is empty": "# Nothing.\n---\n",
+    "no-break space": "kind:\xa0Pod\nspec: {}",
+    "line 2, column 1.*indented with a tab": "kind: Pod\n\tspec: {}",
     "line 2, column 1: duplicate key 'kind'": "kind: Pod\nkind: Job",
     "duplicate key 'a'": '{"a": 1, "a": 2}',
     "helm template": "kind: Pod\nmetadata:\n  name: {{ .Release.Name }}\n",
@@ -284,6 +295,7 @@ UNREADABLE = {
     "could not determine a constructor": "!!python/object/apply:os.getpid []",
     "larger than 4 MiB": "#" * (4 * 2**20 + 1),
     "aliases expanded": LAUGHS,
+    "values, with aliases": f"a: &a {'x' * 2**20}\nb: [{'*a, ' * 1000}]",
     "does not name an earlier, complete value": "&a [*a]",
     "(64 deep|nesting depth)": "a: " + "[" * 100_000,
     "more than 64 deep": "[" * 65 + "]" * 65,

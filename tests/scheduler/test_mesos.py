@@ -57,6 +57,13 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, encoding):
     assert capacity(path.as_uri()) == FROM_JSON
 
 
+@pytest.mark.parametrize(("size", "cause"), [(0, "is empty"), (MAX_LENGTH + 1, "larger than")])
+def test_an_empty_or_huge_file_is_named(tmp_path, size, cause):
+    (tmp_path / "r.json").write_text(";" * size)
+    with pytest.raises(ValueError, match=rf"r\.json: {cause}"):
+        capacity((tmp_path / "r.json").as_uri())
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
