@@ -59,7 +59,8 @@ def test_closed_streams_stay_closed():
 
 
 @needs("linux")
-def test_a_summary_that_cannot_be_written_does_not_cost_the_exit_code():
+def test_a_summary_that_cannot_be_written_does_not_cost_the_exit_code(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     with open("/dev/full", "w") as full:
         assert subprocess.call([*JOBCTL, "run", "--", *exits_with(7)], stderr=full) == 7
 

@@ -56,9 +56,11 @@ def read_until(terminal, text):
 @pytest.mark.parametrize("name", ENDING)
 def test_a_signal_ends_the_tree_and_then_jobctl_dies_of_it(name):
     number, job = signal.Signals[name], f"signalled-{os.getpid()}"
-    with run(
-        "--name", job, "--", *python(f"import os; os.system({STUBBORN!r}); input()")
-    ) as process:
+    command = python(
+        "import signal, subprocess; signal.signal(signal.SIGINT, signal.SIG_DFL);"
+        f"subprocess.call({STUBBORN!r}, shell=True); input()"
+    )
+    with run("--name", job, "--", *command) as process:
         ready(process)
         process.send_signal(number)
         assert process.wait() == -number
@@ -69,7 +71,7 @@ def test_a_signal_ends_the_tree_and_then_jobctl_dies_of_it(name):
 
 @needs("linux")
 def test_a_command_that_handles_the_signal_tidies_up_and_gives_the_exit_code():
-    script = "trap 'sleep 0.2; echo tidied; exit 3' TERM; echo ready; read line"
+    script = "trap 'sleep 0.2; echo tidied; exit 3' TERM; echo ready; while :; do sleep 0.1; done"
     with run("--", "sh", "-c", script) as process:
         ready(process)
         process.terminate()
