@@ -12,7 +12,7 @@ from ._samples import MI, highest
 _NOISE = 4 * MI  # Linux counts in batches, and a look reads its files one after another.
 
 _LEAST_PAUSE = 0.01
-_SPARE_LOOKS_PER_SECOND = 2  # Besides the samples. A quiet job saves them up for a burst.
+_SPARE_LOOKS_PER_SECOND = 1  # Besides the samples. A quiet job saves them up for a burst.
 _MOST_SPARE_LOOKS = 150
 _OPENING_SECONDS = 0.5  # A command is probably starting, and may soon be over.
 

@@ -29,7 +29,7 @@ def record(job: Job, interval: float = 0.1) -> Iterator[Recording]:
         thread.start()
         yield recorder.recording
     finally:
-        recorder.stopping.set()
+        recorder.stop()
         if thread.is_alive():
             thread.join()
         recorder.finish()
@@ -50,13 +50,15 @@ class _Recorder:
     def __init__(self, job: Job, interval: float) -> None:
         self._job, self._interval = job, interval
         self._sampler = Sampler(job, interval)
-        self.stopping = threading.Event()
+        # Held until it is time to stop. Waiting for a bare lock costs less than for an Event.
+        self._going = threading.Lock()
+        self._going.acquire()
         self.recording = Recording()
         self.recording._name = job.name
 
     def run(self) -> None:
         sampler, due = self._sampler, self._interval
-        while not self.stopping.wait(min(due, sampler.next_look) - sampler.now()):
+        while not self._is_stopped_within(min(due, sampler.next_look) - sampler.now()):
             try:
                 if sampler.now() < due:
                     sampler.look()
@@ -64,12 +66,19 @@ class _Recorder:
                     self.recording._add(sampler.sample())
             except (ValueError, OSError) as error:
                 if is_gone(self._job, error):
-                    return self._cut_short()
-                self.stopping.wait(self._interval)  # Descriptors may have run out for a while.
+                    self._cut_short()
+                    break
+                if self._is_stopped_within(self._interval):  # Descriptors may be short for now.
+                    break
             # On the same grid however late this was, and with no rush to catch up.
             if (late := sampler.last_sample - due) >= 0:
                 due += (math.floor(late / self._interval) + 1) * self._interval
-        return None
+
+    def _is_stopped_within(self, seconds: float) -> bool:
+        return self._going.acquire(timeout=max(seconds, 0))
+
+    def stop(self) -> None:
+        self._going.release()
 
     def finish(self) -> None:
         if self.recording._was_cut_short:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from .. import Job
+from .. import Accounting, Job
 from ._need import Need, Pace, cache_of
 from ._samples import Sample
 
@@ -27,6 +27,7 @@ class Sampler:
         self._job, self._interval = job, interval
         # Not monotonic(), which moves in steps of 16 ms on Windows before Python 3.13.
         self._started = time.perf_counter()
+        self._accounting = Accounting()
         self._first = self._earlier = self._last = self._read_clocks()
         self._first_memory = self._memory = job.query_memory()
         self._need, self._pace = Need(), Pace()
@@ -97,7 +98,7 @@ class Sampler:
         )
 
     def _read_clocks(self) -> _Clocks:
-        cpu = self._job.query_accounting()
+        cpu = self._job.query_accounting(into=self._accounting)
         return _Clocks(self.now(), cpu.cpu_seconds, cpu.throttled_periods)
 
     def _read_memory(self) -> None:

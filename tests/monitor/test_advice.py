@@ -167,4 +167,4 @@ def test_a_steady_job_gets_extra_looks_only_as_it_starts():
 def test_moving_cache_is_followed_closely_but_within_a_budget():
     times = looks_between_samples(lambda time: int(time * 1000), 60)
     assert sum(time < 1 for time in times) >= 85
-    assert len(times) <= 150 + 2 * 60
+    assert len(times) <= 150 + 60
