@@ -28,6 +28,7 @@ def main() -> int:
     command = importlib.import_module(f".{name}", __name__)
     warnings.showwarning = lambda message, *_, **__: console.say(f"warning: {message}")
     signals.unwind_on_signals()
+    signals.keep_exit_codes()
     try:
         code: int = command.main(argv[1:])
         if sys.stdout:

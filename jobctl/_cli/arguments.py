@@ -44,6 +44,17 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--json", action="store_true", help="print JSON")
 
 
+class Once(argparse.Action):
+    """For an option that kubectl lets one repeat. Keeping only the last would drop limits."""
+
+    def __call__(
+        self, parser: object, options: argparse.Namespace, value: object, name: str | None = None
+    ) -> None:
+        if getattr(options, self.dest) is not None:
+            raise argparse.ArgumentError(self, "takes one file. Join several with --- lines")
+        setattr(options, self.dest, value)
+
+
 def amount(text: str) -> str:
     """A positive quantity, kept as it was typed so that later messages can quote it."""
     try:

@@ -15,7 +15,7 @@ from ..scheduler import Scheduler
 from ..scheduler._loading import load_isolators
 from ..scheduler._manifest import Workload, load_workloads
 from . import batch_report, console, listening
-from .arguments import Parser
+from .arguments import Once, Parser
 from .batch_runner import Runner
 from .delegation import restart_if_needed
 from .resources import add_isolation
@@ -58,7 +58,7 @@ def main(argv: list[str]) -> int:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser("batch", description=__doc__)
     add = parser.add_argument
-    add("-f", "--file", required=True, help="the manifest, in YAML or JSON")
+    add("-f", "--file", action=Once, required=True, help="the manifest, in YAML or JSON")
     add_isolation(parser)
     add("--resources", metavar="NAME:VALUE;...", help="the capacity, such as 'cpus:4;mem:2048'")
     add("--best-effort", action="store_true", help="run even if a limit cannot be enforced")

@@ -12,7 +12,7 @@ import os
 
 from .. import Job
 from . import console, program, signals, summary
-from .arguments import Parser, count, seconds
+from .arguments import Once, Parser, count, seconds
 from .delegation import restart_if_needed
 
 TYPE_CHECKING = False
@@ -53,14 +53,14 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_limits()
     add = parser.add_argument
     add("--max-pids", type=count, metavar="N", help="processes on Windows, threads on Linux")
-    add("-f", "--file", help="take limits from a resources: block, a manifest or Helm values")
+    add("-f", "--file", action=Once, help="a resources: block, a manifest or Helm values")
     add("--container", metavar="NAME", help="which of the file's blocks to take")
     add("--timeout", type=seconds, metavar="SECONDS", help="of wall time")
     add("--cpu-timeout", type=seconds, metavar="SECONDS", help="of the whole tree's CPU time")
     add("--name", help="a name by which other commands can find the job")
     add("--best-effort", action="store_true", help="run even if a limit cannot be enforced")
     add("--recommend", action="store_true", help="advise a resources: block from what was used")
-    add("--plot", type=_output_file, metavar="FILE", help="draw CPU and memory there as SVG")
+    add("--plot", type=_svg_file, metavar="FILE", help="draw CPU and memory there as SVG")
     add("--report", type=_output_file, metavar="FILE", help="write the result there as JSON")
     style = parser.add_mutually_exclusive_group().add_argument
     style("--quiet", action="store_true", help="print no summary")
@@ -91,6 +91,12 @@ def _output_file(path: str) -> str:
     return path
 
 
+def _svg_file(path: str) -> str:
+    if path.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".pdf")):
+        raise argparse.ArgumentTypeError(f"the plot is SVG, so {path!r} should end in .svg")
+    return _output_file(path)
+
+
 def _make_job(options: argparse.Namespace) -> Job:
     with restart_if_needed():
         resources = None
@@ -100,6 +106,8 @@ def _make_job(options: argparse.Namespace) -> Job:
             if not os.path.isfile(options.file) and os.path.exists(options.file):
                 Job().close()  # A pipe can be read only once, so any restart has to come first.
             resources = load_resources(options.file, options.container)
+            if not (resources.limits or resources.requests):
+                console.say(f"warning: {options.file} sets no limit and no request")
         try:
             return Job(
                 cpu=options.cpu,

@@ -39,6 +39,12 @@ def unwind_on_signals() -> None:
             signal.signal(number, unwind)
 
 
+def keep_exit_codes() -> None:
+    """If our parent left SIGCHLD ignored, every command would seem to exit with 0."""
+    if sys.platform != "win32":
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
 def die_of(number: int) -> int:
     """A shell stops its loop for a command that died of Ctrl+C, but not for one that exited 130."""
     if sys.platform == "win32":

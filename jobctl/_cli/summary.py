@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import Namespace
 
-    from .. import Limits, RunResult
+    from .. import Limits, Resources, RunResult
     from ..monitor import Recording
 
 _FIELDS = (
@@ -43,13 +43,22 @@ def publish(
         else:
             data["recommendation"] = advice.to_dict()
             if not options.json:
-                console.to_stderr(advice.to_yaml().rstrip())
+                console.to_stderr((advice.to_yaml() + _caveat(result, advice)).rstrip())
     if options.json:
         console.to_stderr(console.to_json(data))
     if options.report:
         _save(options.report, f"{console.to_json(data)}\n")
     if recording and options.plot:
         _save(options.plot, recording.to_svg())
+
+
+def _caveat(result: RunResult, advice: Resources) -> str:
+    """A YAML comment, so that the block can still be pasted whole."""
+    if result.returncode:
+        return "# The run did not succeed, and a whole one may need more. Try it under this block."
+    if (result.peak_memory_bytes or 0) > advice.limits.get("memory", float("inf")):
+        return "# File cache was left out, and can hide a brief spike. Try a run under this block."
+    return ""
 
 
 def _save(path: str, text: str) -> None:

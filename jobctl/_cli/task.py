@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TextIO
 
-from .. import Job, Quantity, UnsupportedError, host_capacity
+from .. import Job, Quantity, UnsupportedError
 from . import console
 from .delegation import restart_if_needed
 
@@ -89,18 +89,20 @@ def _create(name: str, command: str, megabytes: int, rate: int) -> int:
     if not command.strip():
         raise ValueError("the command line is empty")
     args = command if sys.platform == "win32" else shlex.split(command)
-    cpu = _cores(min(rate, _FULL_RATE)) if rate > 0 else None
+    cpu = os.cpu_count() if rate > 0 else None
     memory = f"{megabytes}Mi" if megabytes > 0 else None
     with restart_if_needed():
         job = Job(cpu=cpu, memory=memory, name=name, on_oom="continue")
     with job:
+        if whole := job.limits.cpu:  # All that the job could have, which the rate is a share of.
+            job.set_cpu_rate(_share(whole, min(rate, _FULL_RATE)))
         result = job.run(args, env=os.environ | {"JVM_PID": name}, close_fds=False)
     return console.shell_code(result.returncode)
 
 
-def _cores(rate: int) -> Quantity:
+def _share(whole: Quantity, rate: int) -> Quantity:
     # Parsing rounds up, so that Windows, which rounds down, arrives at the same rate again.
-    return Quantity(f"{(host_capacity()['cpu'] * rate).as_decimal():f}e-4")
+    return Quantity(f"{(whole * rate).as_decimal():f}e-4")
 
 
 def _is_alive(name: str) -> int:

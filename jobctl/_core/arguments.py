@@ -43,8 +43,7 @@ def memory_bytes(memory: Amount | None) -> int | None:
         raise ValueError(f"a memory limit of {text} is under the least, which is 1Mi.{hint}")
     if size > system().MAX_MEMORY:
         raise ValueError(
-            f"a memory limit of {text} is more than the kernel can hold. Use a unit such as Mi or "
-            "Gi, or None for no limit."
+            f"a memory limit of {text} is more than the kernel can hold. Use a unit such as Gi."
         )
     return size
 

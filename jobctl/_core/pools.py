@@ -3,6 +3,7 @@
 import contextlib
 import math
 import multiprocessing
+import multiprocessing.pool
 import os
 import signal
 from collections.abc import Callable
@@ -49,10 +50,34 @@ class Worker(BaseProcess):
             super()._after_fork()  # type: ignore[misc]
 
 
+class Pool(multiprocessing.pool.Pool):
+    """One that can still be terminated, as it is at exit, once the job has killed its workers."""
+
+    @staticmethod
+    def _maintain_pool(context: "Context", *args: Any) -> None:
+        try:
+            multiprocessing.pool.Pool._maintain_pool(context, *args)  # type: ignore[attr-defined]
+        except ValueError:
+            if not context._job.closed:
+                raise
+
+    @staticmethod
+    def _help_stuff_finish(tasks: Any, *args: Any) -> None:
+        # An idle worker holds this lock, and a killed one holds it for ever.
+        if tasks._rlock.acquire(timeout=1):
+            tasks._rlock.release()
+            multiprocessing.pool.Pool._help_stuff_finish(tasks, *args)  # type: ignore[attr-defined]
+        else:
+            tasks._reader.close()  # Or a thread could stay blocked on the other end.
+
+
 class Context(BaseContext):
     def __init__(self, job: Job, method: str) -> None:
         self._job, self._name = job, method
         self.Process = type("Process", (Worker,), {"_job": job, "_start_method": method})
+
+    def Pool(self, *args: Any, **options: Any) -> Pool:
+        return Pool(*args, context=self, **options)  # type: ignore[misc]
 
     def get_context(self, method: str | None = None) -> Any:
         # The standard one would hand back a context without the job.

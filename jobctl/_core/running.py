@@ -7,11 +7,13 @@ import io
 import os
 import time
 from subprocess import PIPE
+from types import CoroutineType
 
 from .._kernel import system
 from .._kernel.common import close_pipes, format_bytes
 from .._values.result import RunResult
 from . import arguments
+from .deadlines import Deadlines
 from .guards import WAIT_SLICE, is_main_thread, stop_if_exiting, uninterrupted
 from .handle import KILL_SECONDS
 from .output import Stream
@@ -25,9 +27,6 @@ if TYPE_CHECKING:
     from .._kernel.protocol import Chunk, Pump
     from .._values.records import MemoryUsage
     from .job import Command, Job
-
-_LONGEST_WAIT = 3600
-_CPU_RESOLUTION = 0.01
 
 
 class Run:
@@ -152,30 +151,35 @@ class Run:
 
     def _supervise(self, process: Popen[Any], pump: Pump, ctrl_c: uninterrupted) -> str | None:
         """Pass output on until the command exits. Returns the time limit it met instead, if any."""
-        deadline = self._started + self._timeout
-        cores = system().processor_count()
-        next_cpu_check = self._started + self._cpu_timeout / cores
-        longest = WAIT_SLICE if is_main_thread() else _LONGEST_WAIT
-        while process.poll() is None:
-            now = time.monotonic()
-            if now >= next_cpu_check:
-                # Neither kernel can limit a tree's user and system time together. So look again at
-                # the first moment by which the rest could have been spent.
-                if (left := self._cpu_timeout - (self._measure_cpu() or 0)) <= 0:
-                    return "cpu_timeout"
-                next_cpu_check = now + max(left / cores, _CPU_RESOLUTION)
-            if now >= deadline:
-                return "timeout"
-            pause = min(deadline, next_cpu_check, now + longest) - now
-            ctrl_c.allow(self._deliver, pump.wait(pause))
-        return None
+        deadlines = Deadlines(
+            self._started, self._timeout, self._cpu_timeout, lambda: self._measure_cpu() or 0
+        )
+        longest = WAIT_SLICE if is_main_thread() else float("inf")
+
+        def is_running() -> bool:
+            return process.poll() is None
+
+        with contextlib.ExitStack() as stack:
+            if self.on_output and deadlines.any_is_set:  # It can take as long as it likes.
+                stack.enter_context(deadlines.kept_by_a_thread(is_running, self._strike))
+            while is_running() and (pause := deadlines.pause()):
+                ctrl_c.allow(self._deliver, pump.wait(min(pause, longest)))
+        return deadlines.met
+
+    def _strike(self) -> None:
+        with self._job._lock, contextlib.suppress(OSError):  # The run's own kill will report it.
+            if not self._job._closed:
+                self._job._group.kill(KILL_SECONDS)
 
     def _deliver(self, chunks: Iterator[Chunk]) -> None:
         for name, chunk in chunks:
             stream = self._streams[name]
             stream.keep(chunk)
-            if self.on_output and (piece := stream.decode(chunk)):
-                self.on_output(name, piece)
+            if not (self.on_output and (piece := stream.decode(chunk))):
+                continue
+            if isinstance(answer := self.on_output(name, piece), CoroutineType):
+                answer.close()
+                raise TypeError("run() cannot await an async on_output. Use run_async().")
 
     def _end_early(self) -> None:
         """The job is being closed under us, and its figures would go with it."""

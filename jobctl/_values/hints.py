@@ -33,7 +33,8 @@ def quantity_hint(text: str) -> str:
     if unit.lower() in _PLAIN_UNITS:
         return f"Use '{number}'."
     if unit == "%":
-        return f"CPU is counted in cores: {number}% of one core is '{Decimal(number) * 10:.0f}m'."
+        millicores = (Decimal(number) * 10).normalize()
+        return f"CPU is counted in cores: {number}% of one core is '{millicores:f}m'."
     if byte_unit := _BYTE_UNIT.fullmatch(unit):
         prefix = byte_unit[1].upper()
         if byte_unit[2]:

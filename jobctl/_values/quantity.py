@@ -138,7 +138,9 @@ class Quantity:
         return f"Quantity('{self}')"
 
     def __format__(self, spec: str) -> str:
-        return format(str(self), spec)
+        # As text, a precision would cut "250m" to "25".
+        is_numeric = spec.rstrip("0123456789").endswith(tuple(".,eEfFgGn%"))
+        return format(self.as_decimal() if is_numeric else str(self), spec)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Not the text: a sum can pass the cap that parsing puts on binary amounts.

@@ -81,7 +81,8 @@ class Demand:
             hit = self._cpu_limit_hit * 1000
             usual = max(usual, hit)
             limit = limit and max(limit, round_millicores(hit * _RAISE))
-        request = round_millicores(usual * _REQUEST_MARGIN)
+        # No scheduler here would admit more than the machine.
+        request = min(round_millicores(usual * _REQUEST_MARGIN), processors * 1000)
         # A job that had no cap is given none, and a cap on the whole machine is none.
         limit = limit and max(limit, request)
         return f"{request}m", f"{limit}m" if 0 < limit < processors * 1000 else None

@@ -65,13 +65,7 @@ def _containers(objects: Objects) -> Iterator[_Block]:
 
 
 def _values(top: Field) -> list[_Block]:
-    # At the top, these keys mean a bare block, perhaps one with a slip in its indentation.
-    is_bare = any(
-        str(key).strip() in ("requests", "request", "limits", "limit")
-        or (key in ("cpu", "memory") and not isinstance(value, dict))
-        for key, value in top.mapping().items()
-    )
-    nested = [] if is_bare else list(islice(_search(top.value, top.owner, ()), MAX_BLOCKS + 1))
+    nested = list(islice(_search(top.mapping(), top.owner, ()), MAX_BLOCKS + 1))
     if len(nested) > MAX_BLOCKS:
         raise top.error(f"has more than {MAX_BLOCKS:,} resources: blocks")
     return nested or [_Block((".",), partial(_read, top))]
@@ -82,14 +76,24 @@ def _search(value: Any, file: str, keys: tuple[str, ...]) -> Iterator[_Block]:
         # In a role's rules, `resources` is a list.
         if key == "resources" and not isinstance(item, list):
             field = Field(item, file, ".".join((*keys, key)))
-            yield _Block((".".join(keys) or ".",), partial(_read, field))
+            yield _Block((".".join(keys) or ".",), partial(_read, field, value))
         elif isinstance(item, (dict, list)):
             yield from _search(item, file, (*keys, str(key)[:_LONGEST_KEY]))
 
 
-def _read(field: Field) -> Resources:
+def _read(field: Field, parent: dict[Any, Any] | None = None) -> Resources:
     with field.blamed():
-        return Resources.from_mapping(field.value)
+        resources = Resources.from_mapping(field.value)
+    for key, value in (parent or {}).items():
+        # A chart can have values of these names, but not in the shape that the block lacks.
+        if isinstance(value, dict):
+            lacks = {"request": not resources.requests, "limit": not resources.limits}
+            is_stray = lacks.get(str(key).strip().removesuffix("s"), False)
+        else:
+            is_stray = key in ("cpu", "memory") and not field.value
+        if is_stray:
+            raise field.error(f"{key!r} stands beside it, not inside. Check its indentation")
+    return resources
 
 
 def _listing(blocks: list[_Block]) -> str:

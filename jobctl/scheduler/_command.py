@@ -21,7 +21,9 @@ def snapshot(args: Args, options: Mapping[str, Any]) -> tuple[Args, dict[str, An
     options = dict(options)
     if options.get("env") is not None:
         options["env"] = dict(options["env"])
-    return args if isinstance(args, (str, bytes, os.PathLike)) else list(args), options
+    if not (args := args if isinstance(args, (str, bytes, os.PathLike)) else list(args)):
+        raise ValueError("args is empty: give a command to run")
+    return args, options
 
 
 def overlay(env: Mapping[str, str] | None, variables: Mapping[str, str]) -> dict[str, str]:

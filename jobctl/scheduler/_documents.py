@@ -35,11 +35,17 @@ def _parse(data: bytes, name: str) -> list[Any]:
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start}: not text. Save the file as UTF-8.") from None
 
+    is_json = name.lower().endswith(".json")
     if importlib.util.find_spec("yaml"):
         from ._yaml import parse_yaml
 
-        return parse_yaml(data)
-    if name.lower().endswith(".json"):
+        try:
+            return parse_yaml(data)
+        except ValueError as error:
+            if is_json:
+                raise ValueError(f"not JSON ({complaint}), nor YAML: {error}") from None
+            raise
+    if is_json:
         raise ValueError(complaint)
     raise ValueError(
         f"not JSON ({complaint}), and YAML needs jobctl's 'yaml' extra: pip install PyYAML"

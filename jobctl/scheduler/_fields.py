@@ -12,7 +12,7 @@ from .. import Quantity
 _T = TypeVar("_T")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
-_HELM_VALUE = re.compile(r"\{\{-? *\.(Values|Release|Chart)\.")
+_HELM_VALUE = re.compile(r"\{\{(-? *include\b|[^{}]{0,200}\.(Values|Release|Chart)\.)")
 _HELM_HINT = "If this is a Helm template, render it first with `helm template`."
 
 
@@ -82,6 +82,9 @@ class Field:
             raise self.error(f"must be from 0 to {2**31 - 1}")
         return number
 
+    def flag(self) -> bool:
+        return self._expect(bool, "true or false", False)
+
     def amounts(self) -> dict[str, Quantity]:
         amounts = {}
         for name, amount in self.mapping().items():
@@ -101,6 +104,14 @@ class Field:
                 raise self[key].error("belongs under a container's 'resources'")
             if key not in known and isinstance(key, str) and (meant := nearest(key, known)):
                 raise self.error(f"unknown field {key!r}. Did you mean {meant!r}?")
+
+    def refuse_unknown(self, known: Collection[str]) -> None:
+        """For a mapping of which we know every field."""
+        for key in self.mapping():
+            if key not in known:
+                meant = nearest(str(key), known)
+                hint = f"Did you mean {meant!r}?" if meant else "Is its indentation right?"
+                raise self.error(f"unknown field {reprlib.repr(key)}. {hint}")
 
     def _expect(self, kind: type[_T], described: str, default: _T) -> _T:
         if self.value is None:

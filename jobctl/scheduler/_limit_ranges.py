@@ -54,13 +54,14 @@ class LimitRanges:
         self._names: set[str] = set()
 
     def add(self, spec: Field) -> None:
+        spec.refuse_unknown(("limits",))
         for item in spec["limits"].entries():
             kind = item["type"].name()
             if kind == "PersistentVolumeClaim":
                 continue
             if kind not in self._bounds:
                 raise item["type"].error("must be Container, Pod or PersistentVolumeClaim")
-            item.refuse_misspelt(_SECTIONS)
+            item.refuse_unknown(("type", *_SECTIONS))
             limits, requests, least, most, ratios = (self._read(item[key]) for key in _SECTIONS)
             self._bounds[kind].tighten(least, most, ratios)
             if kind == "Container":  # Of two defaults, the first stands.

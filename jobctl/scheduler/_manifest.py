@@ -74,7 +74,7 @@ def load_workloads(
 def _quotas(objects: Iterable[Object]) -> dict[str, dict[str, Quantity]]:
     quotas: dict[str, dict[str, Quantity]] = {}
     for each in objects:
-        each.spec.refuse_misspelt(("hard", "scopes", "scopeSelector"))
+        each.spec.refuse_unknown(("hard", "scopes", "scopeSelector"))
         for key in ("scopes", "scopeSelector"):
             each.spec.refuse(key, "a scoped quota is not supported")
         hard = each.spec["hard"].mapping()
@@ -173,7 +173,7 @@ def _refuse_unsupported(source: Object) -> None:
         field.refuse("envFrom", _NEEDS_CLUSTER)
         for entry in field["env"].entries():
             entry.refuse("valueFrom", _NEEDS_CLUSTER)
-            entry.refuse_misspelt(("name", "value", "valueFrom"))
+            entry.refuse_unknown(("name", "value", "valueFrom"))
 
 
 def _counts(source: Object) -> tuple[int, int]:
@@ -187,5 +187,5 @@ def _counts(source: Object) -> tuple[int, int]:
         return replicas, replicas
     parallelism = spec["parallelism"].count(1)
     completions = spec["completions"].count(parallelism)
-    is_paused = not parallelism or spec["suspend"].value is True
+    is_paused = not parallelism or spec["suspend"].flag()
     return 0 if is_paused else completions, parallelism

@@ -98,5 +98,9 @@ def _read(kind: str, field: Field, file: str, seen: set[str]) -> Object:
         if title in seen:
             raise field.error(f"{title} is defined twice")
         seen.add(title)
-    spec = Field(field.value, f"{file}: {title}")["spec"]
+    whole = Field(field.value, f"{file}: {title}")
+    whole.refuse_misspelt(("spec",))
+    for key in ("hard", *_POD_FIELDS):
+        whole.refuse(key, "is indented too little. It belongs inside 'spec'")
+    spec = whole["spec"]
     return Object(kind, name, namespace, spec["jobTemplate"]["spec"] if kind == "CronJob" else spec)

@@ -18,6 +18,7 @@ _TEXT_TAGS = ("tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value")
 _HINTS = {
     "{{": "If this is a Helm template, render it first with `helm template`.",
     "\n\t": "The file has a line indented with a tab, and YAML needs spaces.",
+    "```": "The file has a Markdown fence, which is not part of the YAML.",
     "\xa0": "The file has a no-break space, as text copied from a web page often does.",
 }
 

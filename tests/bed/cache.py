@@ -34,7 +34,8 @@ def call(*args: str | Path, cwd: Path | None = None, env: dict[str, str] | None 
         errors="replace",
     )
     if done.returncode:
-        raise SetupError(f"{' '.join(map(str, args))} failed:\n{done.stdout[-3000:]}")
+        command = " ".join(map(str, args))
+        raise SetupError(f"{command} ended with {done.returncode}:\n{done.stdout[-3000:]}")
     return done.stdout
 
 

@@ -1,6 +1,7 @@
 """Unpack conda-forge packages: python conda.py FOLDER PLATFORM SPEC..."""
 
 import asyncio
+import os
 import sys
 
 from rattler import Platform, VirtualPackage, install, solve
@@ -20,3 +21,4 @@ async def main(folder: str, platform: str, *specs: str) -> None:
 
 if __name__ == "__main__":
     asyncio.run(main(*sys.argv[1:]))
+    os._exit(0)  # Rattler's own threads are still running, and need not meet Python's shutdown.

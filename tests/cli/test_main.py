@@ -68,3 +68,8 @@ def test_doctor_fails_and_says_why_where_limits_are_refused():
     assert result.returncode == 1
     assert "cpu_limit     no: cannot cap CPU" in result.stdout
     assert "memory_limit  no: cannot cap memory" in result.stdout
+
+
+@pytest.mark.parametrize(("command", "code"), [("run", 125), ("batch", 2)])
+def test_a_second_file_is_refused_and_not_taken_in_place_of_the_first(command, code):
+    assert "takes one file" in complaint(jobctl(command, "-f", "a.yaml", "-f", "b.yaml"), code)

@@ -35,7 +35,7 @@ def test_after_an_oom_the_json_advises_more_than_the_limit(tmp_path):
     advice = Resources.from_mapping(json.loads(report.read_text())["recommendation"])
     assert result.returncode == 137
     assert advice.limits["memory"] > Quantity("40Mi")
-    assert result.stderr.endswith(advice.to_yaml())
+    assert f"{advice.to_yaml()}# The run did not succeed" in result.stderr
 
 
 @needs("not wine")
@@ -45,6 +45,10 @@ def test_the_plot_is_drawn_even_after_a_timeout(tmp_path):
     svg = ElementTree.parse(tmp_path / "use.svg").getroot()
     assert svg.tag == "{http://www.w3.org/2000/svg}svg"
     assert "plotted" in "".join(svg.itertext())
+
+
+def test_a_plot_is_not_saved_under_another_formats_name(tmp_path):
+    assert ".svg" in complaint(jobctl("run", "--plot", tmp_path / "use.png", "program"), 125)
 
 
 @needs("primary")

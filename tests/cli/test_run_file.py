@@ -142,3 +142,10 @@ def test_a_gpu_limit_is_refused_or_with_best_effort_listed():
     result = jobctl("run", *args, "--best-effort", "--", *exits_with(0))
     assert result.returncode == 0
     assert "not enforced: limits.nvidia.com/gpu" in result.stderr
+
+
+@needs("jobs")
+def test_a_file_that_sets_nothing_draws_a_warning(tmp_path):
+    (tmp_path / "empty.json").write_text("{}")
+    result = jobctl("run", "--quiet", "-f", tmp_path / "empty.json", "--", *exits_with(0))
+    assert "empty.json sets no limit and no request" in complaint(result, 0)

@@ -161,3 +161,12 @@ def test_ctrl_c_at_a_windows_console_ends_the_tree():
         _, said = process.communicate()
     assert process.returncode == 0xC000013A, said
     assert said.startswith("jobctl: killed with code 137")
+
+
+@needs("linux")
+def test_the_exit_code_is_kept_although_the_parent_ignored_sigchld():
+    def ignore():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    command = [*JOBCTL, "run", "--quiet", "--", "sh", "-c", "exit 3"]
+    assert subprocess.run(command, preexec_fn=ignore).returncode == 3

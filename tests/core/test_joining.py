@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import os
+import shutil
 import subprocess
 import venv
 from subprocess import PIPE
@@ -21,6 +22,7 @@ from tests.workloads import (
     either,
     exits,
     open_handles,
+    python,
     until,
 )
 
@@ -100,6 +102,34 @@ def test_a_venvs_python_is_wholly_contained_by_a_late_assign(job, venv_python, o
     assert interpreter.is_gone()
 
 
+def test_a_late_assign_takes_a_venvs_python_that_has_a_child(job, venv_python, outsider):
+    code = f"import subprocess; print(subprocess.Popen({SLEEP!r}).pid); {REPORT_AND_SLEEP}"
+    process = outsider([venv_python, "-c", code], stdout=PIPE)
+    child, interpreter = (int(process.stdout.readline()) for _ in range(2))
+    job.assign(process)
+    assert {process.pid, interpreter, child} <= set(job.pids())
+
+
+@needs("windows")
+def test_an_assigned_parent_outlives_the_venvs_python_that_it_runs(job, venv_python, outsider):
+    inner = [str(venv_python), "-c", "print(flush=True); input()"]
+    code = f"import subprocess, time; subprocess.run({inner!r}); time.sleep(1); print('alive')"
+    parent = outsider(python(code), stdin=PIPE, stdout=PIPE)
+    parent.stdout.readline()
+    with pytest.warns(jobctl.UnenforcedLimitWarning, match="nesting conflict"):
+        job.assign(parent)
+    assert parent.communicate(b"\n")[0].strip() == b"alive"
+
+
+@needs("windows")
+def test_a_store_app_draws_a_warning(job, tmp_path):
+    (tmp_path / "WindowsApps").mkdir()
+    app = shutil.copy(os.environ["COMSPEC"], tmp_path / "WindowsApps")
+    with pytest.warns(jobctl.UnenforcedLimitWarning, match="Microsoft Store"):
+        process = job.popen([app], stdin=PIPE, stdout=PIPE)
+    process.communicate(b"exit\n")
+
+
 def test_assign_takes_a_pid_or_an_object_and_may_be_repeated(job, outsider):
     first, second = outsider(), outsider()
     job.assign(first)
@@ -170,11 +200,10 @@ def test_processes_from_unrelated_jobs_conflict_and_the_first_stays(job):
         assert (job.pids(), right.pids()) == ([first.pid], [second.pid])
 
 
-@needs("linux")
 def test_a_descendant_that_cannot_join_draws_a_warning(job, outsider):
     parent = outsider(PARENT, stdout=PIPE)
     child = int(parent.stdout.readline())
-    with jobctl.Job(memory="1Gi") as other:
+    with jobctl.Job(memory=None if WINDOWS else "1Gi") as other:
         other.assign(child)
         with pytest.warns(jobctl.UnenforcedLimitWarning, match=f"process {child}: nesting"):
             job.assign(parent)
@@ -189,6 +218,24 @@ def test_a_full_job_refuses_another_process_without_harming_it(outsider):
             with pytest.raises(BlockingIOError, match="max_pids is 1"):
                 join()
         assert (job.pids(), process.poll()) == ([member.pid], None)
+
+
+@needs("limits", "linux")
+def test_threads_fill_a_job_and_the_dead_do_not():
+    code = """
+        import threading, time
+        threading.Thread(target=time.sleep, args=[600]).start()
+        print(flush=True)
+    """
+    with jobctl.Job(max_pids=2) as job, job.popen(python(code), stdout=PIPE) as member:
+        try:
+            member.stdout.readline()
+            with pytest.raises(BlockingIOError):
+                job.popen(SLEEP)
+        finally:
+            job.kill()
+        job.popen(SLEEP), job.popen(SLEEP)
+        assert len(job.pids()) == 2
 
 
 @needs("linux")

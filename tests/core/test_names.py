@@ -1,11 +1,14 @@
 """Named jobs: opening, listing, detaching and finding them again."""
 
+import contextlib
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import jobctl
-from tests.lane import has, needs
+from tests.lane import SLOW, has, needs
 from tests.workloads import KILLED, MI, PATIENCE, SLEEP, WINDOWS, Tracked, python, script
 
 pytestmark = needs("jobs")
@@ -19,6 +22,22 @@ def test_a_name_is_listed_for_as_long_as_its_job_lasts(name):
     with pytest.raises(FileNotFoundError, match=f"no job named '{name}'"):
         jobctl.Job.open(name)
     jobctl.Job(name=name).close()
+
+
+def test_no_name_is_skipped_or_repeated_while_others_come_and_go(name):
+    def churn():
+        while not done.is_set():
+            for job in [jobctl.Job(name=f"other-{name}-{i}") for i in range(5)]:
+                job.close()
+
+    names, done = [f"{name}-{i}" for i in range(5)], threading.Event()
+    with contextlib.ExitStack() as stack:
+        for each in names:
+            stack.enter_context(jobctl.Job(name=each))
+        stack.enter_context(ThreadPoolExecutor()).submit(churn)
+        stack.callback(done.set)
+        for _ in range(30 // SLOW):
+            assert [each for each in jobctl.list_jobs() if each.startswith(name)] == names
 
 
 @needs("disposable")
@@ -116,7 +135,7 @@ def test_a_scheduler_that_restarts_finds_its_detached_job_running_and_still_capp
         job.kill()
         assert job.wait(PATIENCE) and member.is_gone()
     del member  # Its handle would keep the job alive.
-    assert name not in jobctl.list_jobs()
+    assert has("wine") or name not in jobctl.list_jobs()  # Wine remembers members for a while.
 
 
 @needs("linux")

@@ -99,11 +99,11 @@ time.sleep(0.2)
 def test_a_job_that_is_dropped_warns_and_ends_its_tree(outsider):
     process, job = outsider(), jobctl.Job()
     job.assign(process)
-    with pytest.warns(ResourceWarning, match="unclosed <jobctl.Job"):
+    with pytest.warns(ResourceWarning, match="unclosed <jobctl.Job") as caught:
         del job
         gc.collect()
-        process.wait(PATIENCE)
-    assert process.returncode == KILLED
+        until(lambda: caught.list)  # The last reference may have been another thread's.
+    assert process.wait(PATIENCE) == KILLED
 
 
 def test_a_process_keeps_its_job_alive():
@@ -112,10 +112,11 @@ def test_a_process_keeps_its_job_alive():
     assert process.poll() is None
     process.kill()
     process.wait()
-    with pytest.warns(ResourceWarning):
+    with pytest.warns(ResourceWarning) as caught:
         del process
         gc.collect()
-        until(grandchild.is_gone)
+        until(lambda: any("jobctl.Job" in str(warning.message) for warning in caught))
+    assert grandchild.is_gone()
 
 
 @needs("disposable")

@@ -23,10 +23,9 @@ def program(tmp_path, name, monkeypatch):
     def run(main, top=""):
         file = tmp_path / "program.py"
         body = textwrap.indent(textwrap.dedent(main), "    ")
-        head = (
-            f"import gc, multiprocessing, os, jobctl\nfrom tests.core import tasks\nNAME = {name!r}"
-        )
-        file.write_text(f"{head}\n{top}\nif __name__ == '__main__':\n{body}")
+        # In this order, jobs close at exit before pools do.
+        head = "import gc, multiprocessing.pool, os, jobctl\nfrom tests.core import tasks"
+        file.write_text(f"{head}\nNAME = {name!r}\n{top}\nif __name__ == '__main__':\n{body}")
         no_site = [] if has("standin") else ["-S"]
         done = subprocess.run([PYTHON, *no_site, file], capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, ""), done.stderr
@@ -44,6 +43,12 @@ def test_workers_and_their_replacements_are_in_the_job(program, method):
             print(len(set(pids)) > 1 or os.name == "nt", *inside, os.getpid() in job.pids())
     """)
     assert printed == ["True", "True", "True", "False"]
+
+
+@pytest.mark.parametrize("ending", ["pass", "job.close()", "job.close(); pool.terminate()"])
+def test_a_pool_that_outlives_its_job_does_not_hold_up_the_exit(program, ending):
+    main = "job = jobctl.Job(); pool = job.mp_context().Pool(1); print(pool.apply(abs, [-1]))"
+    assert program(f"{main}; {ending}") == ["1"]
 
 
 @pytest.mark.parametrize("method", ["spawn"] if WINDOWS else ["spawn", "forkserver"])

@@ -178,6 +178,25 @@ def test_the_timeout_fires_while_on_output_is_slow(job):
     assert job.run(FLOOD, on_output=dawdle, timeout=0.3).reason == "timeout"
 
 
+@pytest.mark.parametrize(
+    "limit", ["timeout", pytest.param("cpu_timeout", marks=needs("enforcement"))]
+)
+def test_a_time_limit_ends_the_tree_while_on_output_is_stuck(job, limit):
+    def stick(stream, chunk):
+        until(lambda: not job.pids())
+
+    command = either("echo; while :; do :; done", "print(flush=True)\nwhile True: pass")
+    assert job.run(command, on_output=stick, **{limit: 0.3 * SLOW}).reason == limit
+
+
+def test_an_async_on_output_is_refused_by_the_blocking_run(job):
+    async def collect(stream, chunk):
+        pass
+
+    with pytest.raises(TypeError, match="run_async"):
+        job.run(PARENT, on_output=collect)
+
+
 def test_run_refuses_a_job_in_use_and_leaves_it_alone(job):
     process = job.popen(SLEEP)
     with pytest.raises(RuntimeError, match=f"empty job.*{process.pid}"):

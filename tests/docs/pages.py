@@ -11,6 +11,10 @@ def text(page):
     return PAGES[page].read_text(encoding="utf-8")
 
 
+def blocks(page, language="python"):
+    """A page's blocks in that language. "py" marks those that detach a job."""
+    return re.findall(rf"^```{language}\n(.*?)^```", text(page), re.M | re.S)
+
+
 def code(page, language="python"):
-    """A page's blocks in that language, as one program. "py" marks those that detach a job."""
-    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", text(page), re.M | re.S))
+    return "\n".join(blocks(page, language))

@@ -8,11 +8,10 @@ import sys
 
 import pytest
 
-from tests.docs.pages import PAGES, ROOT, code, text
+from tests.docs.pages import PAGES, ROOT, blocks, code, text
 from tests.lane import needs
 
-PRIMARY_ONLY = re.compile(r"\b(import|from) (dask|distributed|pandas)\b")
-TESTED_APART = ["guide-schedulers.md"]
+TESTED_APART = ["guide-schedulers.md", "dask.md"]
 
 
 def run(program, folder):
@@ -22,14 +21,7 @@ def run(program, folder):
 
 
 @needs("limits")
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=[needs("primary")] if PRIMARY_ONLY.search(code(page)) else [])
-        for page in PAGES
-        if code(page) and page not in TESTED_APART
-    ],
-)
+@pytest.mark.parametrize("page", [p for p in PAGES if code(p) and p not in TESTED_APART])
 def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path):
     run(code(page), tmp_path)
 
@@ -38,6 +30,19 @@ def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path):
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page, "py")])
 def test_the_examples_that_detach_a_job_run(page, tmp_path):
     run(code(page, "py"), tmp_path)
+
+
+@needs("enforcement", "primary", "linux", "not guest")
+def test_the_dask_pages_worker_runs_its_clients_commands(outsider):
+    from distributed import LocalCluster
+
+    worker, client = blocks("dask.md")
+    with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster:
+        outsider([sys.executable, "-c", worker, cluster.scheduler_address])
+        client = client.replace("tcp://head:8786", cluster.scheduler_address)
+        client = client.replace('"simulate"', '"true"').replace('"cpu": 2', '"cpu": 1')
+        printed = subprocess.check_output([sys.executable, "-c", client], text=True)
+    assert [line.split()[0] for line in printed.splitlines()] == ["exited"] * 100
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page, "pycon")])

@@ -53,6 +53,18 @@ def test_inside_a_capped_job_the_rate_is_a_share_of_that_cap(standin):
         assert (job.limits.cpu, jobctl.host_capacity()["cpu"]) == (2, 4)
 
 
+def test_a_cap_is_rescaled_for_a_first_member_from_elsewhere_and_then_stays(standin, outsider):
+    standin.set_processors(10)
+    standin.set_enclosing_rate(4000)
+    with jobctl.Job(cpu=2) as job:
+        standin.set_enclosing_rate(0)
+        job.assign(outsider())
+        standin.set_enclosing_rate(1000)
+        job.assign(outsider())
+        assert [rate for _, rate in rate_writes(standin)] == [5000, 2000]
+        assert job.limits.cpu == 2
+
+
 def test_the_cap_and_the_weight_take_turns_and_are_never_sent_together(standin):
     standin.set_processors(2)
     with jobctl.Job(resources=BLOCK) as job:

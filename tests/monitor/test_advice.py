@@ -24,6 +24,10 @@ def test_requests_are_the_90th_percentile_plus_15_percent_and_the_limit_is_above
     }
 
 
+def test_no_more_cpu_is_requested_than_the_machine_has():
+    assert advice(phase(10, 1.98), processors=2)["requests"]["cpu"] == "2"
+
+
 def test_an_idle_command_is_still_given_something():
     assert advice(phase(5, 0, 0.2)) == {
         "requests": {"cpu": "10m", "memory": "1Mi"},

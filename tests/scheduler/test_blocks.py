@@ -63,6 +63,7 @@ def test_containers_of_one_name_are_told_apart_by_pod_and_namespace(load):
         ("kind: Deployment\nreplicaCount: 1\nresources: {limits: {cpu: 1}}", None),
         ("rules: [{resources: [pods]}]\napp: {resources: {limits: {cpu: 1}}}", None),
         ("resources: {limits: {cpu: 1}}\njob: {resources: {limit: 0}}", "."),
+        ("memory: 2Gi\nlimits: {users: 5}\napp: {resources: {limits: {cpu: 1}}}", "app"),
         ("sidecars: [{resources: }, {resources: {limits: {cpu: 1}}}]", "sidecars.1"),
     ],
 )
@@ -78,6 +79,7 @@ def test_only_the_chosen_block_has_to_make_sense(load, text, container):
         pytest.param(f"a: {[{'resources': {}}] * 1001}", "more than 1,000", id="too many"),
         ("resources:\ncpu: 1", "indentation"),
         ("resources:\n  requests: {cpu: 1}\nlimit: {cpu: 1}", "indentation"),
+        ("server:\n  resources:\n  limits: {cpu: 1}", "server.resources: 'limits'.*indentation"),
         ("a: {b: {resources: {limit: {}}}}", "a.b.resources: unknown key 'limit'"),
         ("kind: Service\nmetadata: {name: x}", "holds no container"),
         ("a: 1\n---\nb: 2", "one document of values, not 2"),

@@ -231,6 +231,15 @@ BAD = [
     ([pod(args=["-p", 80])], f"{C}.args[1]: must be text, not 80. Put it in quotes"),
     ([pod(args=["a\0"])], f"{C}.args[0]: 'a\\x00' holds a character"),
     ([pod(args=["{{ .Values.x }}"])], "helm template"),
+    ([pod(args=["{{ quote $.Values.x }}"])], "helm template"),
+    ([pod(args=['{{- include "a" . }}'])], "helm template"),
+    ([pod(env=[{"name": "A", "resources": CPU}])], f"{C}.env[0]: unknown field 'resources'"),
+    ([pod() | {"resources": CPU}], "Pod default/p: resources: is indented too little"),
+    ([thing("ResourceQuota", None) | {"hard": {"cpu": 1}}], "hard: is indented too little"),
+    ([thing("ResourceQuota", {"hard": None, "cpu": 1})], "spec: unknown field 'cpu'"),
+    ([thing("LimitRange", {"limit": []})], "Did you mean 'limits'"),
+    ([limit_range(default=None, cpu=1)], "spec.limits[0]: unknown field 'cpu'"),
+    ([templated("Job", suspend="true")], "spec.suspend: must be true or false"),
     ([pod(name="x-{{ x }}")], "helm template"),
     ([pod(name="\x1b[2J")], f"{C}.name: '\\x1b[2J' is not a name"),
     ([pod(env=env(DEBUG=True))], f"{C}.env[0].value: must be text"),
@@ -286,6 +295,7 @@ def test_a_bad_file_is_named_with_the_place_and_the_cause(load, tmp_path, docume
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
 UNREADABLE = {
     "is empty": "# Nothing.\n---\n",
+    "Markdown fence": "```yaml\nkind: Pod\n```",
     "no-break space": "kind:\xa0Pod\nspec: {}",
     "line 2, column 1.*indented with a tab": "kind: Pod\n\tspec: {}",
     "line 2, column 1: duplicate key 'kind'": "kind: Pod\nkind: Job",

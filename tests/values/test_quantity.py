@@ -165,6 +165,7 @@ def test_input_past_the_stated_limits_is_refused_in_few_words():
         ("0,5", "Use '0.5'."),
         ("1,000,000", "Use '1000000'."),
         ("2 cores", "Use '2'."),
+        ("0.01%", "CPU is counted in cores: 0.01% of one core is '0.1m'."),
         ("50%", "CPU is counted in cores: 50% of one core is '500m'."),
     ],
 )
@@ -197,3 +198,11 @@ def test_threads_can_parse_at_once():
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(total, range(4))) == {1000 * sum(range(2000))}
+
+
+@pytest.mark.parametrize(
+    ("spec", "text"),
+    [("", "250m"), (">6", "  250m"), (".<6", "250m.."), (".2", "0.25"), ("6.3f", " 0.250")],
+)
+def test_a_format_pads_the_text_or_rounds_the_number(spec, text):
+    assert format(Quantity("250m"), spec) == text

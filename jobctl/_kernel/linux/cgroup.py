@@ -91,12 +91,12 @@ class Cgroup:
                     found.append(self if path == self.path else Cgroup(path))
         return found
 
-    def pids(self) -> set[int]:
+    def pids(self, listing: str = "cgroup.procs") -> set[int]:
         found: set[int] = set()
         for path in walk(self.path) if self.exists() else ():
             try:
                 with if_present():
-                    found.update(map(int, files.read(f"{path}/cgroup.procs").split()))
+                    found.update(map(int, files.read(f"{path}/{listing}").split()))
             except OSError as error:
                 if error.errno != errno.ENOTSUP:  # A threaded group's are listed in its parent.
                     raise

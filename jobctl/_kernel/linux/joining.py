@@ -58,7 +58,7 @@ def spawn(tree: Tree, args: Any, options: dict[str, Any]) -> subprocess.Popen[An
 def _check_room(tree: Tree) -> None:
     """The kernel applies pids.max to forks, but not to processes that are moved in."""
     limit = tree.max_pids()
-    if limit is not None and len(tree.pids()) >= limit:
+    if limit is not None and tree.thread_count() >= limit:
         raise job_is_full(limit)
 
 

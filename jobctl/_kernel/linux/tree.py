@@ -134,6 +134,10 @@ class Tree(abc.ABC):
     def pids(self) -> list[int]:
         return sorted(self.home.pids())
 
+    def thread_count(self) -> int:
+        """Not pids.current, which counts the dead until they are waited for."""
+        return len(self.home.pids("cgroup.threads" if hierarchy.is_unified() else "tasks"))
+
     def kill(self, patience: float) -> list[int]:
         """End every member but the caller. Returns those still there after ``patience``."""
         with contextlib.ExitStack() as undo:

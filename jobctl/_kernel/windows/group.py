@@ -70,7 +70,7 @@ class Group:
         self._named = named
         self._inbox: deque[tuple[int, int]] = deque()
         try:
-            self.controls = Controls(handle)
+            self.controls = Controls(handle, is_new=owns)
             self.key = port().new_key()
             if owns:
                 self.controls.set_ownership(True)

@@ -60,10 +60,8 @@ def assign(group: Group, pid: int, children: bool) -> list[OSError]:
     refusals: list[OSError] = []
     tried: set[int] = set()
 
-    def take_descendants() -> bool:
-        # Deepest first. A launcher keeps its interpreter in a job of its own, and ours can nest
-        # in that one only for as long as it has held nothing from outside it.
-        new = [child for child in reversed(processes.descendants_of(pid)) if child not in tried]
+    def take(pids: list[int]) -> bool:
+        new = [child for child in pids if child not in tried]
         tried.update(new)
         moved = False
         for child in new:
@@ -77,10 +75,13 @@ def assign(group: Group, pid: int, children: bool) -> list[OSError]:
         return moved
 
     with api.closing(_open(pid)) as process:
+        # A launcher keeps its interpreter in a job of its own, and ours can nest in that one only
+        # if it has held nothing from outside. No other descendant may go first: our members end
+        # with any job that we nest in, and a shell must not end with the python that it runs.
         if children:
-            take_descendants()
+            take(processes.launched_by(pid))
         _join(group, pid, process)
-        while children and take_descendants():  # Those that were born in the meantime.
+        while children and take(processes.descendants_of(pid)):  # Until none is born meanwhile.
             pass
     return refusals
 
@@ -104,6 +105,7 @@ def _join(group: Group, pid: int, process: int) -> bool:
     limit = group.controls.max_pids()
     if limit is not None and len(information.pids(group.handle)) >= limit:
         raise job_is_full(limit)  # Windows would refuse too, and kill the process as well.
+    group.controls.prepare_for(process)
     try:
         api.AssignProcessToJobObject(group.handle, process)
     except OSError as error:
@@ -119,6 +121,7 @@ def _join(group: Group, pid: int, process: int) -> bool:
             None,
             error.winerror,
         ) from None
+    group.controls.has_its_place = True
     if pid != os.getpid():
         group.keep_name_in([pid])
     return True

@@ -22,26 +22,31 @@ _Rate = s.JOBOBJECT_CPU_RATE_CONTROL_INFORMATION
 
 
 class Controls:
-    def __init__(self, job: int) -> None:
+    def __init__(self, job: int, *, is_new: bool) -> None:
         self._job = job
         self.owns = False
-        self._last_whole = host.machine_cpu()
-        self._whole()
+        self.has_its_place = not is_new  # Its first member fixes which job it nests in.
+        # The nanocores that its rate is a share of. From inside, the job around it cannot be seen.
+        is_inside = processes.is_in_job(api.CURRENT_PROCESS, job)
+        self._whole = host.machine_cpu() if is_inside else host.enclosing_cpu()
 
-    def _whole(self) -> int:
-        """The nanocores that this job's rate is a share of."""
-        # From inside the job, the job around it can no longer be seen.
-        if not processes.is_in_job(api.CURRENT_PROCESS, self._job):
-            self._last_whole = host.enclosing_cpu()
-        return self._last_whole
+    def prepare_for(self, process: int) -> None:
+        """Keep the cap's worth in cores, wherever a first member takes the job."""
+        if self.has_its_place:
+            return
+        # Windows does not say which job a process is in, so any is taken for ours.
+        whole = host.enclosing_cpu() if processes.is_in_job(process, None) else host.machine_cpu()
+        if whole != self._whole and (cap := self.cpu()):
+            self._set_rate("cap CPU", _CAP, rates.cpu_rate(cap, whole))
+        self._whole = whole
 
     def cpu(self) -> int | None:
         rate = host.capped_rate(self._job)
-        return None if rate is None else rates.nanocores(rate, self._whole())
+        return None if rate is None else rates.nanocores(rate, self._whole)
 
     def set_cpu(self, nanocores: int | None) -> None:
         if nanocores is not None:
-            self._set_rate("cap CPU", _CAP, rates.cpu_rate(nanocores, self._whole()))
+            self._set_rate("cap CPU", _CAP, rates.cpu_rate(nanocores, self._whole))
         elif host.capped_rate(self._job) is not None:  # Clearing what was never set is an error.
             self._set_rate("lift the CPU cap", 0, 0)
 

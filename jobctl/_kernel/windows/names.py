@@ -19,6 +19,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+_MOST_PASSES = 8
+
 
 def list_names() -> list[str]:
     session = ctypes.c_uint32()
@@ -43,7 +45,19 @@ def _can_open(name: str) -> bool:
     return True
 
 
-def _jobs_in(path: str) -> Iterator[str]:
+def _jobs_in(path: str) -> set[str]:
+    """Entries are read by index, so one is skipped if another goes meanwhile. Hence the passes."""
+    seen: set[tuple[str, str]] = set()
+    previous = None
+    for _ in range(_MOST_PASSES):
+        seen.update(entries := list(_entries(path)))
+        if entries == previous:
+            break
+        previous = entries
+    return {name for kind, name in seen if kind == "Job"}
+
+
+def _entries(path: str) -> Iterator[tuple[str, str]]:
     text = ctypes.create_unicode_buffer(path)
     name = s.UNICODE_STRING(2 * len(path), sizeof(text), ctypes.addressof(text))
     attributes = s.OBJECT_ATTRIBUTES(sizeof(s.OBJECT_ATTRIBUTES), None, ctypes.addressof(name))
@@ -64,8 +78,7 @@ def _jobs_in(path: str) -> Iterator[str]:
                 if error.winerror == c.ERROR_NO_MORE_ITEMS:
                     return
                 raise
-            if _text(entry.TypeName) == "Job":
-                yield _text(entry.Name)
+            yield _text(entry.TypeName), _text(entry.Name)
 
 
 def _text(string: s.UNICODE_STRING) -> str:

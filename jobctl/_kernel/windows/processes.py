@@ -70,16 +70,41 @@ def image_path(process: int) -> str:
 
 def descendants_of(root: int) -> list[int]:
     """Nearest first."""
+    return descendants(root, _family(root))
+
+
+def launched_by(root: int) -> list[int]:
+    """What a launcher stands for, through any further launchers. Deepest first."""
+    chain = [root]
+    while _is_launcher(chain[-1]):
+        children = [pid for pid, parent in _family(chain[-1]).items() if parent == chain[-1]]
+        if not (children := [pid for pid in children if pid not in chain]):
+            break
+        chain.append(max(children, key=lambda pid: _birth(pid) or 0))  # Any conhost is older.
+    return chain[:0:-1]
+
+
+def _is_launcher(pid: int) -> bool:
+    """py.exe, a virtual environment's python.exe, or a script that pip has installed."""
+    try:
+        with api.closing(open_process(pid, 0)) as process:
+            *_, folder, name = image_path(process).lower().split("\\")
+    except (ProcessLookupError, PermissionError):
+        return False
+    return folder == "scripts" or name in ("py.exe", "pyw.exe")
+
+
+def _family(root: int) -> dict[int, int]:
+    """The parent of each descendant."""
     parents = _parents()
     born = {pid: _birth(pid) for pid in (root, *descendants(root, parents))}
     # Windows never updates a parent id. A process older than its parent had another one, whose id
     # has been reused.
-    genuine = {
+    return {
         pid: parents[pid]
         for pid, birth in born.items()
         if pid != root and (birth is None or birth >= (born[parents[pid]] or 0))
     }
-    return descendants(root, genuine)
 
 
 def _birth(pid: int) -> int | None:
