@@ -1,5 +1,6 @@
 """Commands for tests to run on either kernel, and ways to observe them without asking jobctl."""
 
+import contextlib
 import gc
 import os
 import subprocess
@@ -94,6 +95,9 @@ class Tracked:
         if not self.is_gone():
             os.kill(self.pid, 9)
             self.await_end()
+        if not WINDOWS:  # Until it is a zombie, its cgroup may still list it.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                until(lambda: psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE)
 
     def await_end(self):
         until(self.is_gone)
@@ -111,7 +115,7 @@ def is_running(pid):
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return False
-    exiting = int(fields[6]) & 4  # It has left its cgroup and closed its files.
+    exiting = int(fields[6]) & 4  # It will never run again.
     return fields[0] not in "ZX" and not (exiting and fields[20] == "0")
 
 

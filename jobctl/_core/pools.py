@@ -6,6 +6,7 @@ import multiprocessing
 import multiprocessing.pool
 import os
 import signal
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -54,12 +55,15 @@ class Pool(multiprocessing.pool.Pool):
     """One that can still be terminated, as it is at exit, once the job has killed its workers."""
 
     @staticmethod
-    def _maintain_pool(context: "Context", *args: Any) -> None:
-        try:
-            multiprocessing.pool.Pool._maintain_pool(context, *args)  # type: ignore[attr-defined]
-        except ValueError:
-            if not context._job.closed:
-                raise
+    def Process(context: Any, *args: Any, **options: Any) -> Any:
+        if context._job.closed and threading.current_thread().daemon:
+            raise SystemExit  # The thread that replaces workers has nothing more to do.
+        return context.Process(*args, **options)
+
+    @classmethod
+    def _terminate_pool(cls, tasks: Any, *args: Any) -> None:
+        tasks.put(None)  # That thread's last word, in case it has gone.
+        super()._terminate_pool(tasks, *args)  # type: ignore[misc]
 
     @staticmethod
     def _help_stuff_finish(tasks: Any, *args: Any) -> None:
@@ -77,6 +81,7 @@ class Context(BaseContext):
         self.Process = type("Process", (Worker,), {"_job": job, "_start_method": method})
 
     def Pool(self, *args: Any, **options: Any) -> Pool:
+        self._job._check_open()
         return Pool(*args, context=self, **options)  # type: ignore[misc]
 
     def get_context(self, method: str | None = None) -> Any:

@@ -34,7 +34,10 @@ REPORT_AND_SLEEP = "import os, time; print(os.getpid(), flush=True); time.sleep(
 @pytest.fixture(scope="module")
 def venv_python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("venv")
-    venv.create(folder, symlinks=not WINDOWS)
+    with pytest.MonkeyPatch.context() as patch:
+        if has("wine"):
+            patch.setattr(shutil, "copy2", shutil.copy)  # Wine 8 lacks CopyFile2.
+        venv.create(folder, symlinks=not WINDOWS)
     return folder / ("Scripts/python.exe" if WINDOWS else "bin/python")
 
 

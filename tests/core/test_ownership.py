@@ -6,11 +6,10 @@ import signal
 import subprocess
 from subprocess import PIPE
 
-import psutil
 import pytest
 
 import jobctl
-from tests.lane import SLOW, has, needs
+from tests.lane import SLOW, needs
 from tests.workloads import (
     KILLED,
     PARENT,
@@ -129,7 +128,6 @@ def test_a_detached_tree_outlives_its_job_and_its_owner(owner):
     finally:
         for member in reversed(family):
             member.kill()
-    until(lambda: not any(psutil.pid_exists(member.pid) for member in family) or has("windows"))
     jobctl.Job().close()
 
 

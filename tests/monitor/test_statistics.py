@@ -50,10 +50,10 @@ def test_each_mem_name_has_its_meaning_for_memory_held_in_a_child_group():
             process.stdin.write(b"\n")
             assert process.stdout.readline() == b"\n"
 
-        def swap_everything_out():
+        def swap_out(at_least):
             with contextlib.suppress(BlockingIOError):  # It freed less than we asked.
                 (group / ("memory.force_empty" if has("v1") else "memory.reclaim")).write_text("1G")
-            return monitor.statistics(job)["mem_swap_bytes"] >= 12 * MI
+            return monitor.statistics(job)["mem_swap_bytes"] >= at_least
 
         def growth():
             now = monitor.statistics(job)
@@ -63,9 +63,10 @@ def test_each_mem_name_has_its_meaning_for_memory_held_in_a_child_group():
         [group] = Path("/sys/fs/cgroup", "memory" * has("v1")).glob(f"**/jobctl-{name}")
         (group / "child").mkdir()
         (group / "child/cgroup.procs").write_text(str(process.pid))
+        until(lambda: swap_out(MI))  # The interpreter's own, which is not to be counted.
         before = monitor.statistics(job)
         go_on()
-        until(swap_everything_out)
+        until(lambda: swap_out(before["mem_swap_bytes"] + 11 * MI))
         go_on()
 
         grown = growth()
