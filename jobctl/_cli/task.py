@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TextIO
@@ -45,6 +46,7 @@ _SYSTEM_TEXTS = {
     2: "The system cannot find the file specified.",
     183: "Cannot create a file when that file already exists.",
 }
+_ALL_CORES = 10**6  # A job cuts this down to what there is, and warns.
 _FULL_RATE = 10_000
 
 
@@ -89,9 +91,9 @@ def _create(name: str, command: str, megabytes: int, rate: int) -> int:
     if not command.strip():
         raise ValueError("the command line is empty")
     args = command if sys.platform == "win32" else shlex.split(command)
-    cpu = os.cpu_count() if rate > 0 else None
+    cpu = _ALL_CORES if rate > 0 else None
     memory = f"{megabytes}Mi" if megabytes > 0 else None
-    with restart_if_needed():
+    with restart_if_needed(), warnings.catch_warnings(action="ignore"):
         job = Job(cpu=cpu, memory=memory, name=name, on_oom="continue")
     with job:
         if whole := job.limits.cpu:  # All that the job could have, which the rate is a share of.

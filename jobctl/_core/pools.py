@@ -55,10 +55,10 @@ class Pool(multiprocessing.pool.Pool):
     """One that can still be terminated, as it is at exit, once the job has killed its workers."""
 
     @staticmethod
-    def Process(context: Any, *args: Any, **options: Any) -> Any:
-        if context._job.closed and threading.current_thread().daemon:
+    def Process(ctx: Any, *args: Any, **kwds: Any) -> Any:
+        if ctx._job.closed and threading.current_thread().daemon:
             raise SystemExit  # The thread that replaces workers has nothing more to do.
-        return context.Process(*args, **options)
+        return ctx.Process(*args, **kwds)
 
     @classmethod
     def _terminate_pool(cls, tasks: Any, *args: Any) -> None:
