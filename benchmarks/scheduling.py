@@ -1,6 +1,6 @@
 """Whether a long queue slows the scheduler, and how soon a freed slot is filled again.
 
-    python benchmarks/scheduling.py
+    python -m benchmarks.scheduling
 
 It runs over 20,000 real commands, each in a job of its own, and takes a few minutes.
 """

@@ -25,10 +25,7 @@ def against_processkit() -> None:
         with processkit.ProcessGroup(cpu_quota=1, max_memory=2**30) as group:
             group.exit_code(processkit.Command(COMMAND[0], COMMAND[1:]))
 
-    try:
-        run()
-    except processkit.ProcessError:
-        return  # It can set limits only from the root of cgroup v2.
+    Path("/sys/fs/cgroup/cgroup.procs").write_text("0")  # It sets limits only from v2's root.
     row(WORK, "processkit", *best_times(OURS, statement("run()", run=run)), at_least(1))
 
 
@@ -54,7 +51,7 @@ def importing_jobctl() -> None:
 
 if __name__ == "__main__":
     against_subprocess()
-    if sys.platform == "linux":
+    if where() == "guest, v2":
         against_processkit()
     if where().startswith("Linux"):
         from_a_large_owner()

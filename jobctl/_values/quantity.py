@@ -63,12 +63,12 @@ class Quantity:
         if known is not None:
             return known
 
-        self = _allocate(Quantity)
+        self = _allocate(cls)
         digits = amount.rstrip(_SUFFIX_LETTERS)
         unit = _UNITS.get(amount.removeprefix(digits))
         billionths = 0
         # Nearly every real quantity is a short plain number and a suffix, and needs no rounding.
-        if unit and digits.isascii() and len(digits) < 20:
+        if unit and len(digits) < 20 and amount.isascii():
             scale, self._notation = unit
             if digits.isdigit():
                 billionths = int(digits) * scale

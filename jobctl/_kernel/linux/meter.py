@@ -6,14 +6,21 @@ import ctypes
 import errno
 import os
 import sys
+from _ctypes import CFuncPtr
 
 assert sys.platform == "linux"
 
 from ..._values.accounting import PART_SIZE, Accounting
 
-# PyDLL keeps the GIL, which is quicker than handing it over for a read that never blocks.
+
+class _Function(CFuncPtr):
+    # As PyDLL's, which keep the GIL: that is quicker for a read that never blocks.
+    # With no result type at all, ctypes returns the same int by a shorter path.
+    _flags_ = ctypes.PyDLL._func_flags_
+
+
 # Without argtypes, and with arguments that are already converted, a call allocates nothing.
-_pread = ctypes.PyDLL(None)["pread" if ctypes.sizeof(ctypes.c_long) == 8 else "pread64"]
+_pread = _Function(("pread" if ctypes.sizeof(ctypes.c_long) == 8 else "pread64", ctypes.CDLL(None)))
 _SIZE = ctypes.c_size_t.from_param(PART_SIZE)
 _START = ctypes.c_int64.from_param(0)
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from _ctypes import CFuncPtr
 
 assert sys.platform == "win32"
 
@@ -12,15 +13,14 @@ from ._constants import JobObjectBasicAccountingInformation
 from ._structs import JOBOBJECT_BASIC_ACCOUNTING_INFORMATION
 
 
-class _Kernel32(ctypes.WinDLL):
-    # As PyDLL, which keeps the GIL, but with Windows' calling convention. The call never blocks.
-    _func_flags_ = (
-        ctypes.WinDLL._func_flags_ | ctypes.PyDLL._func_flags_ & ~ctypes.CDLL._func_flags_
-    )
+class _Function(CFuncPtr):
+    # As PyDLL's, which keep the GIL, but with Windows' calling convention. The call never blocks.
+    # With no result type at all, ctypes returns the same int by a shorter path.
+    _flags_ = ctypes.WinDLL._func_flags_ | ctypes.PyDLL._func_flags_ & ~ctypes.CDLL._func_flags_
 
 
 # Without argtypes, and with arguments that are already converted, a call allocates nothing.
-_query = _Kernel32("kernel32").QueryInformationJobObject
+_query = _Function(("QueryInformationJobObject", ctypes.WinDLL("kernel32")))
 _CLASS = ctypes.c_uint32.from_param(JobObjectBasicAccountingInformation)
 _SIZE = ctypes.c_uint32.from_param(ctypes.sizeof(JOBOBJECT_BASIC_ACCOUNTING_INFORMATION))
 _NULL = ctypes.c_void_p.from_param(0)
