@@ -18,8 +18,8 @@ def measure(count: int) -> None:
     with ExitStack() as stack:
         descriptors, start = process.num_fds(), time.perf_counter()
         jobs = [stack.enter_context(jobctl.Job(cpu=1, memory="64Mi")) for _ in range(count)]
-        for job in jobs:
-            job.popen(["sleep", "600"])
+        # Kept, since every Popen polls all the running ones that have been dropped.
+        sleepers = [job.popen(["sleep", "600"]) for job in jobs]
         starting = time.perf_counter() - start
         stack.enter_context(jobctl.Watcher(*jobs))
         time.sleep(1)
@@ -33,6 +33,7 @@ def measure(count: int) -> None:
         polling = (time.process_time() - start) / (10 * POLL_SECONDS)
         start = time.perf_counter()
     closing = time.perf_counter() - start
+    assert all(sleeper.wait() for sleeper in sleepers)
     times = " | ".join(duration(seconds / count) for seconds in (starting, polling, closing))
     print(f"| {count:,} | {times} | {python_bytes(count):,} | {descriptors / count:.0f} |")
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.recording
 
-It takes about three minutes.
+It takes about five minutes.
 """
 
 import gc
@@ -19,6 +19,7 @@ from jobctl.monitor._samples import Sample
 
 WEEK = 7 * 86_400
 MEMBERS = 10
+ROUNDS = 3
 
 SLEEPER = "import time; time.sleep(3600)"
 # Cache that never stops moving has the recorder take every extra look that it allows itself.
@@ -38,8 +39,11 @@ def measure(seconds: float = 30, simulated_seconds: float = WEEK) -> dict[str, f
         for _ in range(MEMBERS):
             job.popen([sys.executable, "-c", SLEEPER])
         time.sleep(1)
-        steady = _recorder_cores(job, seconds)
-        walk = _psutil_cores(job.pids(), seconds)
+        turns = [
+            (_recorder_cores(job, seconds), _psutil_cores(job.pids(), seconds))
+            for _ in range(ROUNDS)
+        ]
+        steady, walk = map(min, zip(*turns, strict=True))
         job.popen([sys.executable, "-c", WRITER], cwd=folder)
         churning = _recorder_cores(job, seconds)
     return {
@@ -98,6 +102,7 @@ def _size(*roots: object) -> int:
 
 if __name__ == "__main__":
     figures = measure()
+    print("| What | Costs |\n|---|---|")
     print(f"| Recording {MEMBERS} processes at 10 Hz | {figures['steady_cores']:.2%} of a core |")
     print(
         f"| The same, with cache in constant motion | {figures['churning_cores']:.2%} of a core |"

@@ -68,7 +68,7 @@ def _drain(size: int, memory: Callable[[int], int]) -> dict[str, float]:
     figures = _per_task(wall, cpu, size)
     assert all(task.result().returncode == 0 for task in tasks)
 
-    for name, moments in (("prepared", stopwatch.prepared), ("refilled", spoke)):
+    for name, moments in (("refilled", stopwatch.prepared), ("first output", spoke)):
         pairs = zip(stopwatch.freed[:-1], moments[1:], strict=True)
         gaps = [1000 * (start - end) for end, start in pairs]
         figures[name] = statistics.median(gaps)
@@ -88,5 +88,7 @@ def _per_task(wall: float, cpu: float, count: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
+    print("| Queue | Wall | Our CPU | Refilled | p99 | First output | p99 |")
+    print("|---|---|---|---|---|---|---|")
     for queue, row in measure().items():
-        print(f"{queue:<22}", ", ".join(f"{name} {ms:.2f} ms" for name, ms in row.items()))
+        print(f"| {queue} |", *(f"{ms:.1f} |" for ms in row.values()))
