@@ -50,8 +50,7 @@ def against_processkit(job: jobctl.Job) -> None:
     with processkit.ProcessGroup() as group:
         running = group.start(processkit.Command(TREE[0], TREE[1:]))
         grown(running.pid)
-        if group.stats().total_cpu_time_seconds is None:
-            return  # It needs cgroup v2.
+        assert group.stats().total_cpu_time_seconds is not None
         ours, theirs = best_times(
             statement(CPU, job=job, sample=jobctl.Accounting()),
             statement("group.stats().total_cpu_time_seconds", group=group),

@@ -190,7 +190,7 @@ class Handle(Meter):
     def __del__(self) -> None:
         # So late, a lock may be held by a thread that will never run again. The kernel's handle
         # or the watchdog ends the tree.
-        if self._closed or sys.is_finalizing():
+        if getattr(self, "_closed", True) or sys.is_finalizing():
             return
         description, owned = repr(self), self._owns
         self.close()

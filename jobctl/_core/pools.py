@@ -1,6 +1,7 @@
 """multiprocessing and ``ProcessPoolExecutor``, with their workers in a job."""
 
 import contextlib
+import functools
 import math
 import multiprocessing
 import multiprocessing.pool
@@ -60,10 +61,20 @@ class Pool(multiprocessing.pool.Pool):
             raise SystemExit  # The thread that replaces workers has nothing more to do.
         return ctx.Process(*args, **kwds)
 
+    @property
+    def _terminate_pool(self) -> Callable[..., None]:
+        # It becomes a finalizer, and so must not refer to the pool.
+        return functools.partial(self._terminate_in, self._ctx._job)  # type: ignore[attr-defined]
+
     @classmethod
-    def _terminate_pool(cls, tasks: Any, *args: Any) -> None:
-        tasks.put(None)  # That thread's last word, in case it has gone.
-        super()._terminate_pool(tasks, *args)  # type: ignore[misc]
+    def _terminate_in(cls, job: Job, backlog: Any, tasks: Any, results: Any, *rest: Any) -> None:
+        backlog.put(None)  # That thread's last word, in case it has gone.
+        if job.closed and not any(worker.is_alive() for worker in rest[0]):
+            # One may have died in mid-message, so no orderly end is possible. Let the threads go.
+            tasks._reader.close()
+            results._writer.close()
+        else:
+            super()._terminate_pool(backlog, tasks, results, *rest)  # type: ignore[misc]
 
     @staticmethod
     def _help_stuff_finish(tasks: Any, *args: Any) -> None:

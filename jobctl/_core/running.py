@@ -151,17 +151,16 @@ class Run:
 
     def _supervise(self, process: Popen[Any], pump: Pump, ctrl_c: uninterrupted) -> str | None:
         """Pass output on until the command exits. Returns the time limit it met instead, if any."""
-        deadlines = Deadlines(
-            self._started, self._timeout, self._cpu_timeout, lambda: self._measure_cpu() or 0
-        )
-        longest = WAIT_SLICE if is_main_thread() else float("inf")
 
         def is_running() -> bool:
             return process.poll() is None
 
+        end = self._started + self._timeout
+        deadlines = Deadlines(end, self._cpu_timeout, lambda: self._measure_cpu() or 0, is_running)
+        longest = WAIT_SLICE if is_main_thread() else float("inf")
         with contextlib.ExitStack() as stack:
             if self.on_output and deadlines.any_is_set:  # It can take as long as it likes.
-                stack.enter_context(deadlines.kept_by_a_thread(is_running, self._strike))
+                stack.enter_context(deadlines.kept_by_a_thread(self._strike))
             while is_running() and (pause := deadlines.pause()):
                 ctrl_c.allow(self._deliver, pump.wait(min(pause, longest)))
         return deadlines.met

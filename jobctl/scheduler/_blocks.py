@@ -1,5 +1,6 @@
 """Picking one ``resources:`` block from a bare block, a manifest or Helm values."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,13 +8,14 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from .. import Resources
+from .. import Quantity, Resources
 from ._documents import read_documents
 from ._fields import Field
 from ._objects import Object, Objects
 
 MAX_BLOCKS = 1000
 
+_AMOUNTS = ("cpu", "memory")
 _MOST_LISTED = 30
 _LONGEST_KEY = 100
 
@@ -68,7 +70,10 @@ def _values(top: Field) -> list[_Block]:
     nested = list(islice(_search(top.mapping(), top.owner, ()), MAX_BLOCKS + 1))
     if len(nested) > MAX_BLOCKS:
         raise top.error(f"has more than {MAX_BLOCKS:,} resources: blocks")
-    return nested or [_Block((".",), partial(_read, top))]
+    # The top is a block if there is no other, or if it looks like one.
+    if not nested or ("resources" not in top.mapping() and _stray_key(top.mapping())):
+        return [_Block((".",), partial(_read, top)), *nested]
+    return nested
 
 
 def _search(value: Any, file: str, keys: tuple[str, ...]) -> Iterator[_Block]:
@@ -82,18 +87,24 @@ def _search(value: Any, file: str, keys: tuple[str, ...]) -> Iterator[_Block]:
 
 
 def _read(field: Field, parent: dict[Any, Any] | None = None) -> Resources:
+    if stray := _stray_key(parent or {}):
+        raise field.error(f"{stray!r} stands beside it, not inside. Check its indentation")
     with field.blamed():
-        resources = Resources.from_mapping(field.value)
-    for key, value in (parent or {}).items():
-        # A chart can have values of these names, but not in the shape that the block lacks.
-        if isinstance(value, dict):
-            lacks = {"request": not resources.requests, "limit": not resources.limits}
-            is_stray = lacks.get(str(key).strip().removesuffix("s"), False)
-        else:
-            is_stray = key in ("cpu", "memory") and not field.value
-        if is_stray:
-            raise field.error(f"{key!r} stands beside it, not inside. Check its indentation")
-    return resources
+        return Resources.from_mapping(field.value)
+
+
+def _stray_key(parent: dict[Any, Any]) -> str | None:
+    """A piece of a block that has slipped out of it. A chart can have values of such names too."""
+    holds_nothing_else = all(key in ("resources", *_AMOUNTS) for key in parent)
+    for key, value in parent.items():
+        if str(key).strip().removesuffix("s") in ("request", "limit"):
+            if isinstance(value, dict) and any(str(name).strip() in _AMOUNTS for name in value):
+                return str(key)
+        elif key in _AMOUNTS and holds_nothing_else:
+            with contextlib.suppress(TypeError, ValueError):
+                Quantity(value)
+                return str(key)
+    return None
 
 
 def _listing(blocks: list[_Block]) -> str:

@@ -45,7 +45,16 @@ def test_workers_and_their_replacements_are_in_the_job(program, method):
     assert printed == ["True", "True", "True", "False"]
 
 
-@pytest.mark.parametrize("ending", ["pass", "job.close()", "job.close(); pool.terminate()"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "pass",
+        "job.close()",
+        "job.kill(); pool.terminate()",
+        "next(pool.imap(bytes, [2**22] * 50)); job.close(); pool.terminate()",
+    ],
+    ids=["open", "closed", "killed", "in mid-message"],
+)
 def test_a_pool_that_outlives_its_job_does_not_hold_up_the_exit(program, ending):
     main = "job = jobctl.Job(); pool = job.mp_context().Pool(1); print(pool.apply(abs, [-1]))"
     assert program(f"{main}; {ending}") == ["1"]

@@ -189,6 +189,14 @@ def test_a_time_limit_ends_the_tree_while_on_output_is_stuck(job, limit):
     assert job.run(command, on_output=stick, **{limit: 0.3 * SLOW}).reason == limit
 
 
+def test_leftovers_do_not_outlast_the_timeout_while_on_output_is_stuck(job):
+    def stick(stream, chunk):
+        until(lambda: not job.pids())
+
+    command = either("sleep 600 & echo; sleep 0.1", DESERTER[-1])
+    assert job.run(command, on_output=stick, timeout=SLOW + WINDOWS * 5).reason == "exited"
+
+
 def test_an_async_on_output_is_refused_by_the_blocking_run(job):
     async def collect(stream, chunk):
         pass

@@ -64,6 +64,7 @@ def test_containers_of_one_name_are_told_apart_by_pod_and_namespace(load):
         ("rules: [{resources: [pods]}]\napp: {resources: {limits: {cpu: 1}}}", None),
         ("resources: {limits: {cpu: 1}}\njob: {resources: {limit: 0}}", "."),
         ("memory: 2Gi\nlimits: {users: 5}\napp: {resources: {limits: {cpu: 1}}}", "app"),
+        ("redis: {memory: 512mb, resources: {limits: {cpu: 1}}}", None),
         ("sidecars: [{resources: }, {resources: {limits: {cpu: 1}}}]", "sidecars.1"),
     ],
 )
@@ -80,6 +81,10 @@ def test_only_the_chosen_block_has_to_make_sense(load, text, container):
         ("resources:\ncpu: 1", "indentation"),
         ("resources:\n  requests: {cpu: 1}\nlimit: {cpu: 1}", "indentation"),
         ("server:\n  resources:\n  limits: {cpu: 1}", "server.resources: 'limits'.*indentation"),
+        ("resources: {limits: {cpu: 1}}\nmemory: 64Mi", "'memory'.*indentation"),
+        ("resources: {limits: {cpu: 1}}\nlimits: {memory: 64Mi}", "'limits'.*indentation"),
+        ("resources: {limits: {cpu: 1}}\nrequests: {cpu: 1}", "'requests'.*indentation"),
+        ("limits: {cpu: 1}\nsidecar: {resources: {}}", "has 2 resources: blocks"),
         ("a: {b: {resources: {limit: {}}}}", "a.b.resources: unknown key 'limit'"),
         ("kind: Service\nmetadata: {name: x}", "holds no container"),
         ("a: 1\n---\nb: 2", "one document of values, not 2"),
