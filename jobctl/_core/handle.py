@@ -39,8 +39,10 @@ _holding_caller: set[Handle] = set()  # Strong references: these last until they
 class Handle(Meter):
     """The part of ``Job`` that its public methods stand on."""
 
-    _closed = True  # Until there is something to close.
     _name: str | None = None
+
+    def __init__(self) -> None:
+        self._closed = True  # Until it is attached. A class default would slow the hot path.
 
     def _attach(self, group: Group, *, owns: bool, kill_on_oom: bool, best_effort: bool) -> None:
         self._group = group
@@ -186,7 +188,7 @@ class Handle(Meter):
     def __del__(self) -> None:
         # So late, a lock may be held by a thread that will never run again. The kernel's handle
         # or the watchdog ends the tree.
-        if self._closed or sys.is_finalizing():
+        if getattr(self, "_closed", True) or sys.is_finalizing():
             return
         description, owned = repr(self), self._owns
         self.close()

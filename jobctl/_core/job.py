@@ -52,6 +52,7 @@ class Job(Handle):
         on_oom: Literal["kill", "continue"] = "kill",
         best_effort: bool = False,
     ) -> None:
+        super().__init__()
         kernel = system()
         if resources is None:
             nanocores, size = arguments.nanocores(cpu), arguments.memory_bytes(memory)
@@ -90,6 +91,7 @@ class Job(Handle):
     def open(cls, name: str) -> Self:
         """Someone else's job, by name. Closing it ends nothing. Raises ``FileNotFoundError``."""
         job = cls.__new__(cls)
+        Handle.__init__(job)
         job._name = arguments.job_name(name)
         with uninterrupted():
             job._attach(system().open_group(name), owns=False, kill_on_oom=False, best_effort=False)
