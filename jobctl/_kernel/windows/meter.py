@@ -23,7 +23,6 @@ class _Function(CFuncPtr):
 _query = _Function(("QueryInformationJobObject", ctypes.WinDLL("kernel32")))
 _CLASS = ctypes.c_uint32.from_param(JobObjectBasicAccountingInformation)
 _SIZE = ctypes.c_uint32.from_param(ctypes.sizeof(JOBOBJECT_BASIC_ACCOUNTING_INFORMATION))
-_NULL = ctypes.c_void_p.from_param(0)
 _NOT_A_JOB = ctypes.c_void_p.from_param(-1)  # NULL would mean the caller's own job.
 
 
@@ -53,7 +52,7 @@ class Meter:
             into = Accounting()
         try:
             # No lock: close() sets the flag before it frees the handle, so look at it afterwards.
-            if _query(self._handle, _CLASS, into._part0, _SIZE, _NULL) and not self._closed:
+            if _query(self._handle, _CLASS, into._part0, _SIZE, None) and not self._closed:
                 into._decode = _decode
                 return into
         except AttributeError:
