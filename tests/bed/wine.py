@@ -1,5 +1,6 @@
 """Lanes that run Windows CPython on Wine, with or without the stand-in."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -37,7 +38,15 @@ def run_program(command: Command, args: list[str], env: dict[str, str]) -> int:
     def stop_server() -> None:
         subprocess.run([SERVER, "--kill"], env=os.environ | env, stderr=subprocess.DEVNULL)
 
-    return command.run([WINE, *args], env, then=stop_server)
+    return command.run([*_wine(), *args], env, then=stop_server)
+
+
+@functools.cache
+def _wine() -> list[str]:
+    """At random addresses, one process in a few thousand has its heap where Wine needs a page."""
+    fixed = ["setarch", "--addr-no-randomize"]
+    is_allowed = subprocess.run([*fixed, "true"], capture_output=True).returncode == 0
+    return [*fixed, WINE] if is_allowed else [WINE]  # Docker forbids it.
 
 
 def windows_path(path: Path) -> str:
@@ -58,8 +67,8 @@ def _environment(prefix: Path) -> dict[str, str]:
 def _template() -> Path:
     def build(prefix: Path) -> None:
         env = _environment(prefix)
-        call(WINE, "wineboot", "--init", env=env)
-        call(WINE, "winecfg", "-v", "win10", env=env)
+        call(*_wine(), "wineboot", "--init", env=env)
+        call(*_wine(), "winecfg", "-v", "win10", env=env)
         call(SERVER, "--wait", env=env)
 
     return cached("wine-prefix", os.stat(WINE).st_mtime, build)

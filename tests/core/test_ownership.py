@@ -40,7 +40,9 @@ def owner(outsider):
     def start(code, **options):
         command = python(OWN_A_FAMILY + code)
         process = outsider(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, **options)
-        return process, [Tracked(pid) for pid in process.stdout.readline().split()]
+        pids = process.stdout.readline().split()
+        assert pids, (process.communicate()[1], process.returncode)
+        return process, list(map(Tracked, pids))
 
     return start
 
