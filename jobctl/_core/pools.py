@@ -1,13 +1,10 @@
 """multiprocessing and ``ProcessPoolExecutor``, with their workers in a job."""
 
 import contextlib
-import functools
 import math
 import multiprocessing
-import multiprocessing.pool
 import os
 import signal
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -17,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 from .._kernel import system
 from .job import Job
+from .killable_pool import Pool
 from .running import explain_oom
 
 T = TypeVar("T")
@@ -27,10 +25,16 @@ class Worker(BaseProcess):
 
     _job: Job
     _start_method: str
+    _is_replacement = False
 
     def _Popen(self, process: BaseProcess) -> Any:
-        self._job._check_open()
-        return system().start_worker(self._start_method, process, self._assign)
+        try:
+            self._job._check_open()
+            return system().start_worker(self._start_method, process, self._assign)
+        except (ValueError, OSError):
+            if self._is_replacement and self._job.closed:
+                raise SystemExit from None  # The thread that replaces workers has no more to do.
+            raise
 
     def _assign(self, process: int, *, children: bool) -> None:
         try:
@@ -50,40 +54,6 @@ class Worker(BaseProcess):
     def _after_fork(self) -> None:
         if self._start_method != "spawn":  # As in the standard classes.
             super()._after_fork()  # type: ignore[misc]
-
-
-class Pool(multiprocessing.pool.Pool):
-    """One that can still be terminated, as it is at exit, once the job has killed its workers."""
-
-    @staticmethod
-    def Process(ctx: Any, *args: Any, **kwds: Any) -> Any:
-        if ctx._job.closed and threading.current_thread().daemon:
-            raise SystemExit  # The thread that replaces workers has nothing more to do.
-        return ctx.Process(*args, **kwds)
-
-    @property
-    def _terminate_pool(self) -> Callable[..., None]:
-        # It becomes a finalizer, and so must not refer to the pool.
-        return functools.partial(self._terminate_in, self._ctx._job)  # type: ignore[attr-defined]
-
-    @classmethod
-    def _terminate_in(cls, job: Job, backlog: Any, tasks: Any, results: Any, *rest: Any) -> None:
-        backlog.put(None)  # That thread's last word, in case it has gone.
-        if job.closed and not any(worker.is_alive() for worker in rest[0]):
-            # One may have died in mid-message, so no orderly end is possible. Let the threads go.
-            tasks._reader.close()
-            results._writer.close()
-        else:
-            super()._terminate_pool(backlog, tasks, results, *rest)  # type: ignore[misc]
-
-    @staticmethod
-    def _help_stuff_finish(tasks: Any, *args: Any) -> None:
-        # An idle worker holds this lock, and a killed one holds it for ever.
-        if tasks._rlock.acquire(timeout=1):
-            tasks._rlock.release()
-            multiprocessing.pool.Pool._help_stuff_finish(tasks, *args)  # type: ignore[attr-defined]
-        else:
-            tasks._reader.close()  # Or a thread could stay blocked on the other end.
 
 
 class Context(BaseContext):

@@ -24,3 +24,11 @@ def overeat():
         return len(b"x" * (400 << 20))
     except MemoryError:  # On Windows the kill follows the refusal.
         time.sleep(600)
+
+
+def die_while_answering(written):
+    """Leave the pool's results as a kill can: locked, after the start of a message."""
+    results = sys._getframe(1).f_locals["outqueue"]
+    results._wlock.acquire()
+    os.write(results._writer.fileno(), written)
+    os._exit(1)

@@ -1,12 +1,15 @@
 """mp_context and executor. Each pool runs in a program of its own, as a user's would."""
 
 import multiprocessing
+import pickle
 import subprocess
 import textwrap
+from unittest import mock
 
 import pytest
 
 import jobctl
+from jobctl._core import killable_pool
 from tests.lane import has, needs
 from tests.workloads import PATIENCE, PYTHON, WINDOWS
 
@@ -58,6 +61,43 @@ def test_workers_and_their_replacements_are_in_the_job(program, method):
 def test_a_pool_that_outlives_its_job_does_not_hold_up_the_exit(program, ending):
     main = "job = jobctl.Job(); pool = job.mp_context().Pool(1); print(pool.apply(abs, [-1]))"
     assert program(f"{main}; {ending}") == ["1"]
+
+
+@pytest.mark.skipif(WINDOWS, reason="there the results have no lock, and come as whole messages")
+@pytest.mark.parametrize("written", [b"", b"\0\0\1\0half"], ids=["nothing", "half a message"])
+def test_a_pool_ends_although_a_worker_died_while_answering(program, written):
+    printed = program(f"""
+        with jobctl.Job() as job:
+            pool = job.mp_context().Pool(1)
+            (worker,) = multiprocessing.active_children()
+            pool.apply_async(tasks.die_while_answering, [{written!r}])
+            multiprocessing.connection.wait([worker.sentinel])
+            pool.terminate()
+            pool.join()
+            print(multiprocessing.active_children())
+    """)
+    assert printed == ["[]"]
+
+
+def test_a_pool_reads_on_after_a_message_that_windows_cut_short():
+    reader = mock.Mock()
+    reader.recv_bytes.side_effect = [AssertionError, pickle.dumps("next")]
+    assert killable_pool._receive(reader) == "next"
+
+
+def test_a_job_that_closes_under_a_replacement_worker_raises_nothing(program):
+    printed = program("""
+        job = jobctl.Job()
+        pool = job.mp_context().Pool(1, maxtasksperchild=1)
+        assign = jobctl.Job.assign
+        jobctl.Job.assign = lambda *args, **options: job.close() or assign(*args, **options)
+        pool.apply_async(int)
+        pool._worker_handler.join()
+        pool.terminate()
+        pool.join()
+        print(job.closed)
+    """)
+    assert printed == ["True"]
 
 
 @pytest.mark.parametrize("method", ["spawn"] if WINDOWS else ["spawn", "forkserver"])
