@@ -1,7 +1,8 @@
 """A ``multiprocessing.Pool`` that can still be terminated once its workers have been killed.
 
-The standard one ends in an orderly way, through its queues. A worker that is killed may hold a
-queue's lock for ever, or leave half a message in it, and ``terminate()`` also runs at exit.
+The standard one ends through its queues, at exit too. But a killed worker may hold a queue's lock
+for ever, or leave half a message in it. Closing the pipes is no way out: other processes may have
+copies of them. So this one takes no lock, and moves bare bytes until its threads have ended.
 """
 
 import contextlib
@@ -9,18 +10,18 @@ import functools
 import multiprocessing.pool
 import pickle
 import threading
-from collections.abc import Callable
+import time
+from multiprocessing.queues import SimpleQueue
 from typing import Any
 
-from .job import Job
+from .._kernel.workers import discard
 
-_Standard: Any = multiprocessing.pool.Pool  # Its hooks are private, and so have no stubs.
-_LOCK_SECONDS = 1  # A lock that is held for longer counts as a dead worker's.
+_TERMINATE = "TERMINATE"  # The state that tells a pool's thread to stop.
+_FILLER = bytes(4000)  # An empty pipe takes this much without blocking.
 
 
 class Pool(multiprocessing.pool.Pool):
     _ctx: Any
-    _outqueue: Any
 
     @staticmethod
     def Process(ctx: Any, *args: Any, **kwds: Any) -> Any:
@@ -29,68 +30,67 @@ class Pool(multiprocessing.pool.Pool):
         return worker
 
     def _setup_queues(self) -> None:
-        _Standard._setup_queues(self)
+        self._inqueue = self._ctx.SimpleQueue()
+        self._outqueue = _Results(ctx=self._ctx)
+        self._quick_put = self._inqueue._writer.send
         self._quick_get = functools.partial(_receive, self._outqueue._reader)
 
-    @property
-    def _terminate_pool(self) -> Callable[..., None]:
-        # It becomes a finalizer, and so must not refer to the pool.
-        return functools.partial(self._terminate_in, self._ctx._job)
-
-    @classmethod
-    def _terminate_in(cls, job: Job, backlog: Any, tasks: Any, results: Any, *rest: Any) -> None:
-        if job.closed or _is_stuck(results._wlock):
-            _cut_off(backlog, tasks, results, *rest)
-        else:
-            backlog.put(None)  # The last word of the thread that replaces workers, if it failed.
-            super()._terminate_pool(backlog, tasks, results, *rest)  # type: ignore[misc]
-
     @staticmethod
-    def _help_stuff_finish(tasks: Any, *args: Any) -> None:
-        if _is_stuck(tasks._rlock):
-            tasks._reader.close()  # Or a thread could stay blocked on the other end.
-        else:
-            _Standard._help_stuff_finish(tasks, *args)
+    def _terminate_pool(
+        backlog: Any,
+        tasks: Any,
+        results: Any,
+        workers: list[Any],
+        notifier: Any,
+        replacer: Any,
+        feeder: Any,
+        collector: Any,
+        _cache: object,
+    ) -> None:
+        replacer._state = feeder._state = collector._state = _TERMINATE
+        notifier.put(None)
+        backlog.put(None)  # The replacer's last word, in case it has gone.
+        if _must_wait_for(replacer):
+            replacer.join()
+        for worker in workers:
+            worker.terminate()
+        for worker in workers:
+            worker.join()
+        while _must_wait_for(feeder):
+            if tasks._reader.poll(0.001):
+                discard(tasks._reader)
+        while _must_wait_for(collector):
+            if not results._reader.poll():
+                results._writer.send_bytes(_FILLER)
+            time.sleep(0)
 
 
-def _is_stuck(lock: Any) -> bool:
-    if lock is None:  # Windows writes without one.
-        return False
-    if is_free := lock.acquire(timeout=_LOCK_SECONDS):
-        lock.release()
-    return not is_free
+class _Results(SimpleQueue):  # type: ignore[type-arg]
+    _reader: Any
+    _writer: Any
+
+    def put(self, obj: object) -> None:
+        if obj is not None:
+            super().put(obj)
+        elif not _is_told_to_stop():
+            # The feeder's last word after close(). Every result is in, so nobody else writes.
+            self._writer.send(None)
 
 
 def _receive(reader: Any) -> Any:
-    while True:
+    message = None
+    while message is None:
         # How half a message shows on Windows, whose pipe then goes on with the next.
         with contextlib.suppress(AssertionError):
             message = reader.recv_bytes()
-            break
+        if _is_told_to_stop():
+            raise EOFError  # The message may end in filler.
     return pickle.loads(message)
 
 
-def _cut_off(
-    backlog: Any,
-    tasks: Any,
-    results: Any,
-    workers: list[Any],
-    notifier: Any,
-    replacer: Any,
-    feeder: Any,
-    collector: Any,
-    _cache: object,
-) -> None:
-    """End a pool without its queues: kill the workers, and close the pipes under its threads."""
-    results.put = lambda last_word: None  # The feeder's would wait for the lock.
-    replacer._state = feeder._state = collector._state = "TERMINATE"
-    notifier.put(None)
-    backlog.put(None)
-    if replacer is not threading.current_thread():
-        replacer.join()
-    for worker in workers:
-        worker.kill()
-    for worker in workers:
-        worker.join()
-    tasks._reader.close()
-    results._writer.close()
+def _is_told_to_stop() -> bool:
+    return getattr(threading.current_thread(), "_state", None) == _TERMINATE
+
+
+def _must_wait_for(thread: threading.Thread) -> bool:
+    return thread.is_alive() and thread is not threading.current_thread()

@@ -1,5 +1,7 @@
-"""A hook into multiprocessing's "spawn" start method, which both kernels have."""
+"""Hooks into the parts of multiprocessing that both kernels have."""
 
+import os
+import sys
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -16,3 +18,11 @@ def spawn_worker(launcher: type[Any], process: BaseProcess, assign: Callable[[in
                 assign(value)
 
     return Launcher(process)
+
+
+def discard(pipe: Any) -> None:
+    """Drop some of what a readable connection holds, even from the middle of a message."""
+    if sys.platform == "win32":
+        pipe.recv_bytes()  # Here the pipe itself knows where a message ends.
+    else:
+        os.read(pipe.fileno(), 1 << 16)

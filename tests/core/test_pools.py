@@ -27,7 +27,7 @@ def program(tmp_path, name, monkeypatch):
         file = tmp_path / "program.py"
         body = textwrap.indent(textwrap.dedent(main), "    ")
         # In this order, jobs close at exit before pools do.
-        head = "import gc, multiprocessing.pool, os, jobctl\nfrom tests.core import tasks"
+        head = "import gc, multiprocessing.pool, os, time, jobctl\nfrom tests.core import tasks"
         file.write_text(f"{head}\nNAME = {name!r}\n{top}\nif __name__ == '__main__':\n{body}")
         no_site = [] if has("standin") else ["-S"]
         done = subprocess.run([PYTHON, *no_site, file], capture_output=True, text=True)
@@ -70,13 +70,57 @@ def test_a_pool_ends_although_a_worker_died_while_answering(program, written):
         with jobctl.Job() as job:
             pool = job.mp_context().Pool(1)
             (worker,) = multiprocessing.active_children()
-            pool.apply_async(tasks.die_while_answering, [{written!r}])
-            multiprocessing.connection.wait([worker.sentinel])
-            pool.terminate()
+            with multiprocessing.get_context("fork").Pool(1):  # It holds copies of the pipes.
+                pool.apply_async(tasks.die_while_answering, [{written!r}])
+                multiprocessing.connection.wait([worker.sentinel])
+                pool.terminate()
+                pool.join()
+            print(multiprocessing.active_children())
+    """)
+    assert printed == ["[]"]
+
+
+@every_method
+def test_a_closed_pool_finishes_its_work_and_lets_its_workers_exit(program, method):
+    printed = program(f"""
+        with jobctl.Job() as job:
+            pool = job.mp_context({method!r}).Pool(1)
+            (worker,) = multiprocessing.active_children()
+            sizes = pool.map_async(len, [bytes(2**20)] * 8)
+            pool.close()
+            pool.join()
+            print(sum(sizes.get(0)), worker.exitcode)
+    """)
+    assert printed == [str(2**23), "0"]
+
+
+def test_terminating_a_pool_with_a_backlog_fails_none_of_its_tasks(program):
+    printed = program("""
+        with jobctl.Job() as job:
+            with job.mp_context().Pool(1) as pool:
+                pool.apply(int)
+                pool.apply_async(time.sleep, [600])
+                pool.apply_async(len, [bytes(2**22)], error_callback=print)
+                while not pool._taskqueue.empty():
+                    time.sleep(0.01)
             pool.join()
             print(multiprocessing.active_children())
     """)
     assert printed == ["[]"]
+
+
+@every_method
+def test_a_worker_that_is_killed_at_birth_just_has_an_exit_code(program, method):
+    printed = program(f"""
+        with jobctl.Job() as job:
+            assign = jobctl.Job.assign
+            jobctl.Job.assign = lambda *args, **options: assign(*args, **options) or job.kill()
+            worker = job.mp_context({method!r}).Process(target=int)
+            worker.start()
+            worker.join()
+            print(worker.exitcode != 0)
+    """)
+    assert printed == ["True"]
 
 
 def test_a_pool_reads_on_after_a_message_that_windows_cut_short():

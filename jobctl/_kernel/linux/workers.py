@@ -1,5 +1,6 @@
 """Starting multiprocessing's workers so that each waits until it has been assigned."""
 
+import contextlib
 import io
 import os
 import sys
@@ -27,7 +28,14 @@ def start(method: str, process: BaseProcess, assign: Callable[[int], None]) -> A
         return _fork(process, assign)
     if method == "forkserver":
         return _ServerLauncher(process, assign)
-    return spawn_worker(popen_spawn_posix.Popen, process, assign)
+    return spawn_worker(_SpawnLauncher, process, assign)
+
+
+class _SpawnLauncher(popen_spawn_posix.Popen):
+    def _launch(self, process: BaseProcess) -> None:
+        # If it was killed at birth, its exit code will say so.
+        with contextlib.suppress(BrokenPipeError):
+            super()._launch(process)  # type: ignore[misc]
 
 
 class _Gated:
@@ -89,7 +97,8 @@ class _ServerLauncher(popen_forkserver.Popen):
         try:
             self.pid = forkserver.read_signed(self.sentinel)
             self._assign(self.pid)
-            with open(to_child, "wb", closefd=False) as pipe:
+            # If it was killed at birth, the sentinel will say so.
+            with contextlib.suppress(BrokenPipeError), open(to_child, "wb", closefd=False) as pipe:
                 pipe.write(pickles.getvalue())
         except BaseException:
             self.finalizer()  # The child reads an empty pickle, and exits.
