@@ -10,14 +10,12 @@ import functools
 import multiprocessing.pool
 import pickle
 import threading
-import time
 from multiprocessing.queues import SimpleQueue
 from typing import Any
 
-from .._kernel.workers import discard
+from .._kernel.workers import check_between_reads, discard
 
 _TERMINATE = "TERMINATE"  # The state that tells a pool's thread to stop.
-_FILLER = bytes(4000)  # An empty pipe takes this much without blocking.
 
 
 class Pool(multiprocessing.pool.Pool):
@@ -34,6 +32,7 @@ class Pool(multiprocessing.pool.Pool):
         self._outqueue = _Results(ctx=self._ctx)
         self._quick_put = self._inqueue._writer.send
         self._quick_get = functools.partial(_receive, self._outqueue._reader)
+        check_between_reads(self._outqueue._reader, _stop_if_told)
 
     @staticmethod
     def _terminate_pool(
@@ -53,7 +52,8 @@ class Pool(multiprocessing.pool.Pool):
         if _must_wait_for(replacer):
             replacer.join()
         for worker in workers:
-            worker.terminate()
+            if worker.exitcode is None:  # Or its pid may be another's by now.
+                worker.terminate()
         for worker in workers:
             worker.join()
         while _must_wait_for(feeder):
@@ -61,8 +61,8 @@ class Pool(multiprocessing.pool.Pool):
                 discard(tasks._reader)
         while _must_wait_for(collector):
             if not results._reader.poll():
-                results._writer.send_bytes(_FILLER)
-            time.sleep(0)
+                results._writer.send_bytes(b"wake up")
+            collector.join(0.001)
 
 
 class _Results(SimpleQueue):  # type: ignore[type-arg]
@@ -80,12 +80,17 @@ class _Results(SimpleQueue):  # type: ignore[type-arg]
 def _receive(reader: Any) -> Any:
     message = None
     while message is None:
+        _stop_if_told()  # A callback may have said so, on this very thread.
         # How half a message shows on Windows, whose pipe then goes on with the next.
         with contextlib.suppress(AssertionError):
             message = reader.recv_bytes()
-        if _is_told_to_stop():
-            raise EOFError  # The message may end in filler.
+    _stop_if_told()  # The message may end in what woke us.
     return pickle.loads(message)
+
+
+def _stop_if_told() -> None:
+    if _is_told_to_stop():
+        raise EOFError
 
 
 def _is_told_to_stop() -> bool:

@@ -1,7 +1,9 @@
 """Hooks into the parts of multiprocessing that both kernels have."""
 
+import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -26,3 +28,14 @@ def discard(pipe: Any) -> None:
         pipe.recv_bytes()  # Here the pipe itself knows where a message ends.
     else:
         os.read(pipe.fileno(), 1 << 16)
+
+
+def check_between_reads(pipe: Any, check: Callable[[], None]) -> None:
+    """Let ``check`` raise in the middle of a connection's message, whose rest may never come."""
+
+    def read(fd: int, size: int) -> bytes:
+        check()
+        return os.read(fd, size)
+
+    if sys.platform != "win32":  # There, the next message ends the read.
+        pipe._recv = functools.partial(type(pipe)._recv, weakref.proxy(pipe), read=read)

@@ -64,7 +64,7 @@ def test_a_pool_that_outlives_its_job_does_not_hold_up_the_exit(program, ending)
 
 
 @pytest.mark.skipif(WINDOWS, reason="there the results have no lock, and come as whole messages")
-@pytest.mark.parametrize("written", [b"", b"\0\0\1\0half"], ids=["nothing", "half a message"])
+@pytest.mark.parametrize("written", [b"", b"\x7f\0\0\0half"], ids=["nothing", "half a message"])
 def test_a_pool_ends_although_a_worker_died_while_answering(program, written):
     printed = program(f"""
         with jobctl.Job() as job:
@@ -121,6 +121,32 @@ def test_a_worker_that_is_killed_at_birth_just_has_an_exit_code(program, method)
             print(worker.exitcode != 0)
     """)
     assert printed == ["True"]
+
+
+def test_a_callback_can_terminate_its_pool(program):
+    printed = program("""
+        with jobctl.Job() as job:
+            pool = job.mp_context().Pool(1)
+            pool.apply_async(int, callback=lambda _: pool.terminate()).wait()
+            pool.join()
+            print(multiprocessing.active_children())
+    """)
+    assert printed == ["[]"]
+
+
+@every_method
+def test_terminate_signals_no_worker_that_has_exited(program, method):
+    printed = program(f"""
+        with jobctl.Job() as job:
+            pool = job.mp_context({method!r}).Pool(1)
+            (worker,) = multiprocessing.active_children()
+            worker.terminate = lambda: print("signalled")
+            pool.close()
+            worker.join()
+            pool.terminate()
+            print(worker.exitcode)
+    """)
+    assert printed == ["0"]
 
 
 def test_a_pool_reads_on_after_a_message_that_windows_cut_short():
