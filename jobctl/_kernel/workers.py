@@ -8,6 +8,8 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+_CHUNK = 1 << 16  # What a pipe holds. A larger read would only allocate more.
+
 
 def spawn_worker(launcher: type[Any], process: BaseProcess, assign: Callable[[int], None]) -> Any:
     """Launch a worker, calling ``assign`` while it still waits for its pickle."""
@@ -27,7 +29,7 @@ def discard(pipe: Any) -> None:
     if sys.platform == "win32":
         pipe.recv_bytes()  # Here the pipe itself knows where a message ends.
     else:
-        os.read(pipe.fileno(), 1 << 16)
+        os.read(pipe.fileno(), _CHUNK)
 
 
 def check_between_reads(pipe: Any, check: Callable[[], None]) -> None:
@@ -35,7 +37,7 @@ def check_between_reads(pipe: Any, check: Callable[[], None]) -> None:
 
     def read(fd: int, size: int) -> bytes:
         check()
-        return os.read(fd, size)
+        return os.read(fd, min(size, _CHUNK))
 
     if sys.platform != "win32":  # There, the next message ends the read.
         pipe._recv = functools.partial(type(pipe)._recv, weakref.proxy(pipe), read=read)
