@@ -15,8 +15,6 @@ from typing import Any
 
 from .._kernel.workers import check_between_reads, discard
 
-_TERMINATE = "TERMINATE"  # The state that tells a pool's thread to stop.
-
 
 class Pool(multiprocessing.pool.Pool):
     _ctx: Any
@@ -46,7 +44,7 @@ class Pool(multiprocessing.pool.Pool):
         collector: Any,
         _cache: object,
     ) -> None:
-        replacer._state = feeder._state = collector._state = _TERMINATE
+        replacer._state = feeder._state = collector._state = multiprocessing.pool.TERMINATE
         notifier.put(None)
         backlog.put(None)  # The replacer's last word, in case it has gone.
         if _must_wait_for(replacer):
@@ -81,7 +79,7 @@ def _receive(reader: Any) -> Any:
     message = None
     while message is None:
         _stop_if_told()  # A callback may have said so, on this very thread.
-        # How half a message shows on Windows, whose pipe then goes on with the next.
+        # CPython's reader of named pipes asserts that a message is whole. Skip one that is not.
         with contextlib.suppress(AssertionError):
             message = reader.recv_bytes()
     _stop_if_told()  # The message may end in what woke us.
@@ -94,7 +92,7 @@ def _stop_if_told() -> None:
 
 
 def _is_told_to_stop() -> bool:
-    return getattr(threading.current_thread(), "_state", None) == _TERMINATE
+    return getattr(threading.current_thread(), "_state", None) == multiprocessing.pool.TERMINATE
 
 
 def _must_wait_for(thread: threading.Thread) -> bool:

@@ -149,7 +149,7 @@ def test_terminate_signals_no_worker_that_has_exited(program, method):
     assert printed == ["0"]
 
 
-def test_a_pool_reads_on_after_a_message_that_windows_cut_short():
+def test_a_pool_reads_on_after_a_message_that_fails_cpythons_assertion():
     reader = mock.Mock()
     reader.recv_bytes.side_effect = [AssertionError, pickle.dumps("next")]
     assert killable_pool._receive(reader) == "next"
