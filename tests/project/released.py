@@ -1,10 +1,11 @@
 """Stores what a release pickles and prints, for test_released.py to hold later code to.
 
 On Linux, with a checkout of the release first on the path:
-PYTHONPATH=CHECKOUT python tests/project/released.py tests/data/released-VERSION
+PYTHONPATH=CHECKOUT python tests/project/released.py tests/data/stored-VERSION
 """
 
 import json
+import math
 import os
 import pickle
 import subprocess
@@ -52,6 +53,14 @@ def values():
     yield "pod", manifest.pods[0]
     yield "container", manifest.pods[0].containers[0]
     yield "isolator", scheduler.Isolator()
+    with Job(affinity=[0], priority="low") as job:
+        job.run(BUSY)
+        yield "limits-placed", job.limits
+        yield "accounting-memory", job.query_accounting(jobctl.Accounting(memory=True))
+    with monitor.record() as recording:
+        subprocess.run(BUSY)
+    yield "recording-block", recording
+    yield "manifest-secret", scheduler.load_manifest(DATA / "secret.yaml")
 
 
 def results():
@@ -69,6 +78,10 @@ def results():
             "result-killed",
             job.run(["sh", "-c", "echo; sleep 9"], on_output=lambda *_: job.kill()),
         )
+
+    yield "call-returned", jobctl.call(math.factorial, 10)
+    yield "call-raised", jobctl.call(math.factorial, -1)
+    yield "call-oom", jobctl.call(eval, "b'x' * 2**28", memory="40Mi")
 
     class Killer(scheduler.Isolator):
         def isolate(self, job, resources):
@@ -108,8 +121,8 @@ def describe(value, fields):
     if isinstance(value, bytes | Quantity):
         return repr(value)
     if (kind := type(value).__name__) not in fields:
-        return value
-    seen = {"class": kind, **{name: getattr(value, name) for name in fields[kind]}}
+        return repr(value) if isinstance(value, Exception) else value
+    seen = {"class": kind, **{name: attribute(value, name) for name in fields[kind]}}
     if isinstance(value, Exception):
         seen["message"] = str(value)
     if isinstance(value, monitor.Recording):
@@ -117,9 +130,16 @@ def describe(value, fields):
     return describe(seen, fields)
 
 
+def attribute(value, name):
+    try:
+        return getattr(value, name)
+    except Exception as error:  # The value of a call that failed.
+        return f"raises {error!r}"
+
+
 def public_fields(value):
     names = (name for name in dir(value) if not name.startswith("_"))
-    return [name for name in names if not callable(getattr(value, name, print))]
+    return [name for name in names if name == "value" or not callable(getattr(value, name, print))]
 
 
 def printed_json(name, folder):

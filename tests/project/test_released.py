@@ -1,5 +1,6 @@
-"""What a release has pickled still loads, and what it printed as JSON is still printed."""
+"""What a release pickled or detached still opens, and what it printed as JSON is still printed."""
 
+import functools
 import json
 import pickle
 import subprocess
@@ -8,30 +9,43 @@ import pytest
 
 import jobctl
 from jobctl import Quantity, Resources, monitor, scheduler
-from tests.lane import needs
+from tests.lane import has, needs
+from tests.project import detached
 from tests.project.released import BLOCK, DATA, OUTPUTS, describe, printed_json
+from tests.workloads import KILLED, PATIENCE
 
-FOLDER = DATA / "released-0.1.0"
-FIELDS, SEEN, PRINTED = (
-    json.loads((FOLDER / f"{name}.json").read_bytes()) for name in ("fields", "seen", "printed")
-)
+VERSIONS = ("stored-1", "stored-2")
 
 
-def load(name):
-    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+def read(version, name):
+    return json.loads((DATA / version / f"{name}.json").read_bytes())
 
 
-@pytest.mark.parametrize("name", SEEN)
-def test_a_released_pickle_loads_whole_and_pickles_again(name):
-    value = load(name)
+def unpickle(version, name):
+    return pickle.loads((DATA / version / f"{name}.pickle").read_bytes())
+
+
+@pytest.fixture(params=VERSIONS)
+def load(request):
+    return functools.partial(unpickle, request.param)
+
+
+@pytest.mark.parametrize(("version", "name"), [(v, n) for v in VERSIONS for n in read(v, "seen")])
+def test_a_released_pickle_loads_whole_and_pickles_again(version, name):
+    value = unpickle(version, name)
     kind = type(value).__name__
     assert type(value) in [getattr(module, kind, None) for module in (jobctl, monitor, scheduler)]
     assert repr(value)
     for each in value, pickle.loads(pickle.dumps(value)):
-        assert describe(each, FIELDS) == SEEN[name]
+        assert describe(each, read(version, "fields")) == read(version, "seen")[name]
 
 
-def test_released_values_equal_those_made_today():
+def test_a_released_secret_stays_hidden():
+    [container] = unpickle("stored-2", "manifest-secret").pods[0].containers
+    assert container.env["PASSWORD"] == "made-up" and "made-up" not in repr(container)
+
+
+def test_released_values_equal_those_made_today(load):
     limits = jobctl.Limits(cpu=Quantity("500m"), memory=Quantity("64Mi"), max_pids=50)
     for name, today in {
         "quantity-binary": Quantity("1536Mi"),
@@ -59,18 +73,18 @@ def test_released_values_equal_those_made_today():
         ("oom", jobctl.LimitExceededError, "memory limit of 20Mi"),
     ],
 )
-def test_a_released_result_raises_what_it_did(name, kind, words):
+def test_a_released_result_raises_what_it_did(load, name, kind, words):
     result = load(f"result-{name}")
     with pytest.raises(kind, match=words) as caught:
         result.check_returncode()
     assert (caught.type, caught.value.stdout) == (kind, result.stdout)
 
 
-def test_a_released_success_raises_nothing():
+def test_a_released_success_raises_nothing(load):
     load("result-exited").check_returncode()
 
 
-def test_a_released_recording_still_plots_and_advises():
+def test_a_released_recording_still_plots_and_advises(load):
     recording = load("recording")
     assert "<title>released" in recording.to_svg()
     assert recording.recommend().limits["memory"] > max(recording.columns()["memory_bytes"])
@@ -79,7 +93,7 @@ def test_a_released_recording_still_plots_and_advises():
 
 
 @needs("jobs", "linux")
-def test_a_released_accounting_can_be_filled_again():
+def test_a_released_accounting_can_be_filled_again(load):
     with jobctl.Job() as job:
         assert job.query_accounting(into=load("accounting")).cpu_seconds == 0
 
@@ -103,4 +117,20 @@ def missing(released, today, place):
 @needs("limits", "linux")
 @pytest.mark.parametrize("name", [*OUTPUTS, pytest.param("limit", marks=needs("disposable"))])
 def test_a_commands_json_keeps_its_released_keys(name, tmp_path):
-    assert list(missing(PRINTED[name], json.loads(printed_json(name, tmp_path)), name)) == []
+    today = json.loads(printed_json(name, tmp_path))
+    for version in VERSIONS:
+        assert list(missing(read(version, "printed")[name], today, name)) == []
+
+
+@needs("limits", "disposable")
+def test_a_job_that_a_release_detached_opens_with_its_limits_and_members(name, outsider):
+    mechanism = "job-object" if has("windows") else "cgroup-v2" if has("v2") else "cgroup-v1"
+    member = outsider()
+    with detached.rebuilt(read("stored-2", f"detached-{mechanism}"), name, member.pid):
+        jobctl.Job().close()  # Making a job clears stale ones away.
+        with jobctl.Job.open(name) as job:
+            assert job.limits.to_dict() == detached.OPTIONS
+            assert job.pids() == [member.pid]
+            job.set_priority(None)
+            job.kill()
+            assert member.wait(PATIENCE) == KILLED

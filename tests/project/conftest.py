@@ -1,0 +1,1 @@
+from tests.core.conftest import name, outsider  # noqa: F401
