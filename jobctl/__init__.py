@@ -6,7 +6,6 @@ from ._core.self_limit import SelfLimit, limit_self
 from ._core.shorthand import call, call_async, run, run_async
 from ._core.watcher import Event, Watcher
 from ._values.accounting import Accounting
-from ._values.deferred import Deferred as _Deferred
 from ._values.errors import (
     LimitExceededError,
     QuantityError,
@@ -50,6 +49,3 @@ __all__ = [
 # Tracebacks, help() and pickles show the name that users import.
 for _name in __all__:
     globals()[_name].__module__ = __name__
-
-# get_type_hints looks a class's annotations up in that module.
-_t = _Deferred("jobctl._values.annotations")

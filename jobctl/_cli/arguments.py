@@ -5,14 +5,11 @@ from __future__ import annotations
 import argparse
 import math
 import re
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from .. import Quantity, QuantityError
 from . import console
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, NoReturn
 
 _MOST_PROCESSORS = 1 << 16
 

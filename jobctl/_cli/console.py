@@ -5,12 +5,9 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 from .. import Limits, Quantity, UnsupportedError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import TextIO
 
 # What a terminal would obey, or cannot be sent: C0, DEL and C1, line separators, the controls of
 # text direction, and lone surrogates.

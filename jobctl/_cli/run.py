@@ -12,14 +12,11 @@ import os
 import warnings
 
 from .. import Job, Quantity, Resources
+from ..monitor import Recording
+from ..scheduler._block_limits import BlockLimits
 from . import console, program, signals, summary
 from .arguments import Once, Parser, controls, count, seconds
 from .wrapper import DEFAULT_GRACE_SECONDS, Relay
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..monitor import Recording
-    from ..scheduler._block_limits import BlockLimits
 
 FAILURE = 125
 _LIMIT_CODES = {"oom": 137, "timeout": 124, "cpu_timeout": 124}

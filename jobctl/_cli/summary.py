@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import signal
 import sys
+from argparse import Namespace
 
-from .. import LimitExceededError
+from .. import LimitExceededError, Limits, Resources, RunResult
+from ..monitor import Recording
 from . import console
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from argparse import Namespace
-
-    from .. import Limits, Resources, RunResult
-    from ..monitor import Recording
 
 _FIELDS = (
     "args",

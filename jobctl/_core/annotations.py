@@ -1,30 +1,12 @@
-"""The names that the core's public signatures use, with each keyword spelt out.
+"""The options of ``Popen`` and of a run, each spelt out for type checkers."""
 
-Only type checkers and ``get_type_hints`` load this: see ``_values.deferred``.
-"""
-
-from asyncio.subprocess import Process as Process
-from collections.abc import Callable as Callable
-from collections.abc import Collection, Sequence
-from collections.abc import Iterable as Iterable
-from concurrent.futures import ProcessPoolExecutor as ProcessPoolExecutor
-from multiprocessing.context import BaseContext as BaseContext
-from multiprocessing.context import DefaultContext as DefaultContext
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from os import PathLike
-from typing import IO, Literal, Protocol, Required, TypedDict, TypeVar, TypeVarTuple
-from typing import NoReturn as NoReturn
-from typing import Self as Self
-from typing import Unpack as Unpack
+from typing import IO, Any, Literal, Protocol, Required, TypedDict
 
-from .._values.annotations import *  # noqa: F403
-from .._values.annotations import Any, Decimal, Mapping
-from .._values.quantity import Quantity
-
-T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
-Amount = str | int | float | Decimal | Quantity
 Word = str | bytes | PathLike[str] | PathLike[bytes]
 Command = Word | Sequence[Word]
+OnOom = Literal["kill", "continue"]
 
 
 class HasPid(Protocol):
@@ -156,3 +138,6 @@ class RunEncoded(RunOptions, Encoded, TextIo): ...
 
 
 class RunEither(RunOptions, EitherIo): ...
+
+
+class CallOptions(ProcessOptions, SupervisionOptions, EitherIo): ...

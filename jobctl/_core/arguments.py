@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import errno
 import operator
+from collections.abc import Iterable
 
 from .._kernel import system
-from .._values.quantity import Quantity, nanos
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from .annotations import Amount
+from .._values.quantity import Amount, Quantity, nanos
 
 _LEAST_MEMORY = 1 << 20
 _MOST_PIDS = 1 << 22
@@ -43,7 +38,7 @@ def memory_bytes(memory: Amount | None) -> int | None:
         else:
             hint = " Use a unit such as Mi or Gi."
         raise ValueError(f"a memory limit of {text} is under the least, which is 1Mi.{hint}")
-    if size > system().MAX_MEMORY:
+    if size > system.MAX_MEMORY:
         raise ValueError(
             f"a memory limit of {text} is more than the kernel can hold. Use a unit such as Gi."
         )
@@ -98,7 +93,7 @@ def priority(value: str | None) -> str | None:
 
 
 def is_name(name: str) -> bool:
-    if name.startswith(system().NAME_PREFIXES):
+    if name.startswith(system.NAME_PREFIXES):
         name = name.partition("\\")[2]
     return (
         0 < len(name) <= _LONGEST_NAME

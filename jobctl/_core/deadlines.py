@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 
 from .._kernel import system
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 _CPU_RESOLUTION = 0.01
 
@@ -28,7 +25,7 @@ class Deadlines:
             # the first moment by which the rest could have been spent.
             if (left := self._cpu_timeout - self._cpu_used()) <= 0:
                 return "cpu_timeout"
-            self._next_cpu_check = now + max(left / system().processor_count(), _CPU_RESOLUTION)
+            self._next_cpu_check = now + max(left / system.processor_count(), _CPU_RESOLUTION)
         return "timeout" if now >= self.end else None
 
     def pause(self) -> float:

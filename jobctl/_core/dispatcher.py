@@ -6,15 +6,12 @@ import math
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
 from .._kernel import system
 from .._kernel.forks import after_fork, no_fork
 from .._kernel.threads import Step, current_step
 from .guards import exiting
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 _RETRY_SECONDS = 0.005
 _END_SECONDS = 2
@@ -27,7 +24,7 @@ _ROUND_SECONDS_PER_JOB = 0.005
 
 class Dispatcher:
     def __init__(self) -> None:
-        self._port = system().port()
+        self._port = system.port()
         self._attendants: dict[int, weakref.WeakMethod[Callable[[], bool]]] = {}
         self._watched: set[int] = set()
         self._due: dict[int, float] = {}  # When to attend to a key, even without an event.

@@ -5,13 +5,10 @@ from __future__ import annotations
 import sys
 import threading
 import warnings
+from types import FrameType
 
 from .._kernel.threads import in_caller
 from .._values.errors import UnenforcedLimitWarning
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
 
 exiting = threading.Event()
 

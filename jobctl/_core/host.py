@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+
 from .._kernel import system
 from .._kernel.common import CORE, unsupported
 from .._kernel.threads import shielded
-from .._values.deferred import Deferred
 from .._values.errors import UnsupportedError
 from .._values.quantity import Quantity, from_nanos
 from .._values.records import Capability
 from . import arguments
 from .job import Job
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from . import annotations as t
-else:
-    t = Deferred("jobctl._core.annotations")
 
 
 def list_jobs() -> list[str]:
@@ -32,10 +27,10 @@ def list_jobs() -> list[str]:
 
         jobs = [jobctl.Job.open(name) for name in jobctl.list_jobs()]
     """
-    return sorted(filter(arguments.is_name, system().list_names()))
+    return sorted(filter(arguments.is_name, system.list_names()))
 
 
-def host_capacity() -> t.Mapping[str, Quantity]:
+def host_capacity() -> Mapping[str, Quantity]:
     """Say what this process can hand out, given the limits on it. It takes no arguments.
 
     Returns:
@@ -48,16 +43,16 @@ def host_capacity() -> t.Mapping[str, Quantity]:
 
         workers = int(float(jobctl.host_capacity()["cpu"]))
     """
-    nanocores, size = shielded(system().capacity)
+    nanocores, size = shielded(system.capacity)
     return {"cpu": from_nanos(nanocores), "memory": from_nanos(size * 10**9, binary=True)}
 
 
 def _try_io(job: Job) -> None:
     if job.query_io().read_bytes is None:
-        raise unsupported("measure I/O", system().NO_IO_REASON)
+        raise unsupported("measure I/O", system.NO_IO_REASON)
 
 
-_TRIALS: dict[str, t.Callable[[Job], None]] = {
+_TRIALS: dict[str, Callable[[Job], None]] = {
     "cpu_limit": lambda job: job.set_cpu_rate("500m"),
     "memory_limit": lambda job: job.set_memory_limit("64Mi"),
     "pid_limit": lambda job: job.set_pid_limit(8),
@@ -66,7 +61,7 @@ _TRIALS: dict[str, t.Callable[[Job], None]] = {
 }
 
 
-def capabilities() -> t.Mapping[str, Capability]:
+def capabilities() -> Mapping[str, Capability]:
     """Find what jobs can do here, by trying each thing on an empty one. It takes no arguments.
 
     Returns:
@@ -81,7 +76,7 @@ def capabilities() -> t.Mapping[str, Capability]:
     return shielded(_try_each)
 
 
-def _try_each() -> t.Mapping[str, Capability]:
+def _try_each() -> Mapping[str, Capability]:
     found = {}
     for name, trial in _TRIALS.items():
         try:

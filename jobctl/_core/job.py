@@ -7,30 +7,24 @@ import contextlib
 import sys
 import warnings
 import weakref
+from collections.abc import Callable, Iterable, Mapping
 from subprocess import Popen
+from typing import Any, NoReturn, Self, Unpack, overload
 
-from .._kernel import Meter, system
+from .._kernel import Meter
 from .._kernel.forks import after_fork, no_fork
 from .._kernel.threads import shielded
-from .._values.deferred import Deferred
-from .._values.records import IoUsage, Limits, MemoryUsage, ProcessUsage
+from .._values.quantity import Amount
+from .._values.records import IoUsage, Limits, Mechanism, MemoryUsage, Priority, ProcessUsage
 from .._values.resources import Resources
 from .._values.result import RunResult
-from . import arguments, waiting
+from . import annotations as t
+from . import arguments, slow_types, waiting
 from .guards import exiting, stop_if_exiting, warn_unenforced
-from .limiter import limits_of
+from .limiter import Limiter, limits_of
 from .running import Run, without_awaiting
 from .settings import Role, Settings
 from .state import JobState, RunSlot
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import overload
-
-    from . import annotations as t
-    from .limiter import Limiter
-else:
-    t = Deferred("jobctl._core.annotations")
 
 _open: weakref.WeakSet[Job] = weakref.WeakSet()
 _kept_alive: set[Job] = set()  # A job around the caller lasts until it is closed.
@@ -69,21 +63,20 @@ class Job(Meter):
     def __init__(
         self,
         *,
-        cpu: t.Amount | None = None,
-        memory: t.Amount | None = None,
-        resources: Resources | t.Mapping[str, t.Any] | None = None,
+        cpu: Amount | None = None,
+        memory: Amount | None = None,
+        resources: Resources | Mapping[str, Any] | None = None,
         max_pids: int | None = None,
         name: str | None = None,
         on_oom: t.OnOom = "kill",
         best_effort: bool = False,
         grace: float = 0,
         parent: Job | None = None,
-        affinity: t.Iterable[int] | None = None,
-        priority: t.Priority | None = None,
+        affinity: Iterable[int] | None = None,
+        priority: Priority | None = None,
         allow_breakaway: bool = False,
     ) -> None:
         self._closed = True  # Until it is attached. A class default would slow the hot path.
-        system()
         if resources is None:
             nanocores, size = arguments.nanocores(cpu), arguments.memory_bytes(memory)
         elif cpu is not None or memory is not None:
@@ -134,7 +127,7 @@ class Job(Meter):
             raise
 
     @classmethod
-    def open(cls, name: str) -> t.Self:
+    def open(cls, name: str) -> Self:
         """Return a handle to the job with this ``name``. Closing the handle ends nothing.
 
         Raises ``FileNotFoundError`` if there is no such job. Example: ``Job.open("build").kill()``.
@@ -168,14 +161,14 @@ class Job(Meter):
     def _execute(self, run: Run) -> RunResult:
         return run.execute(RunSlot(self._state, lambda: self.query_accounting().cpu_seconds))
 
-    def __enter__(self) -> t.Self:
+    def __enter__(self) -> Self:
         self._check_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def __aenter__(self) -> t.Self:
+    async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, *exception: object) -> None:
@@ -199,7 +192,7 @@ class Job(Meter):
         if role is Role.OWNER:
             warnings.warn(f"unclosed {description}", ResourceWarning, stacklevel=2, source=self)
 
-    def __reduce__(self) -> t.NoReturn:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a Job cannot be pickled or copied. Name it, and use Job.open(name).")
 
     @property
@@ -208,7 +201,7 @@ class Job(Meter):
         return self._name
 
     @property
-    def mechanism(self) -> t.Mechanism:
+    def mechanism(self) -> Mechanism:
         """What holds the tree: "job-object", "cgroup-v2", "cgroup-v1" or "posix"."""
         return self._state.mechanism
 
@@ -232,7 +225,7 @@ class Job(Meter):
         """The limits in effect, as read from the kernel."""
         return self._state.limits()
 
-    def set_cpu_rate(self, cpu: t.Amount | None) -> None:
+    def set_cpu_rate(self, cpu: Amount | None) -> None:
         """Cap the tree at ``cpu`` cores, or lift the cap with ``None``.
 
         Raises ``UnsupportedError`` if it cannot be enforced. Example: ``job.set_cpu_rate("250m")``.
@@ -240,7 +233,7 @@ class Job(Meter):
         nanocores = arguments.nanocores(cpu)
         self._state.limit(lambda limiter: limiter.set_cpu(nanocores))
 
-    def set_memory_limit(self, memory: t.Amount | None) -> None:
+    def set_memory_limit(self, memory: Amount | None) -> None:
         """Limit the tree to ``memory`` bytes, or lift the limit with ``None``.
 
         Raises ``OSError(EBUSY)`` if the tree holds more than that, and ``UnsupportedError`` if it
@@ -257,7 +250,7 @@ class Job(Meter):
         count = arguments.pid_count(count)
         self._state.limit(lambda limiter: limiter.set_max_pids(count))
 
-    def set_affinity(self, cpus: t.Iterable[int] | None) -> None:
+    def set_affinity(self, cpus: Iterable[int] | None) -> None:
         """Keep the tree to the processors whose numbers are in ``cpus``. ``None`` lifts that.
 
         Raises ``ValueError`` for one that the job may not use. Example: ``job.set_affinity({0})``.
@@ -265,7 +258,7 @@ class Job(Meter):
         processors = arguments.affinity(cpus)
         self._state.limit(lambda limiter: limiter.set_affinity(processors))
 
-    def set_priority(self, priority: t.Priority | None) -> None:
+    def set_priority(self, priority: Priority | None) -> None:
         """Set how the tree competes for processors. With ``None`` it does as its owner would.
 
         Raises ``UnsupportedError`` if it cannot be set. Example: ``job.set_priority("idle")``.
@@ -315,18 +308,15 @@ class Job(Meter):
         for error in shielded(assign):
             warn_unenforced(f"a descendant of process {pid} is outside the job: {error.strerror}")
 
-    if TYPE_CHECKING:
-
-        @overload
-        def popen(self, args: t.Command, **options: t.Unpack[t.PopenText]) -> Popen[str]: ...
-        @overload
-        def popen(self, args: t.Command, **options: t.Unpack[t.PopenEncoded]) -> Popen[str]: ...
-        @overload
-        def popen(self, args: t.Command, **options: t.Unpack[t.PopenBytes]) -> Popen[bytes]: ...
-        @overload
-        def popen(self, args: t.Command, **options: t.Unpack[t.PopenEither]) -> Popen[t.Any]: ...
-
-    def popen(self, args: t.Command, **options: t.Any) -> Popen[t.Any]:
+    @overload
+    def popen(self, args: t.Command, **options: Unpack[t.PopenText]) -> Popen[str]: ...
+    @overload
+    def popen(self, args: t.Command, **options: Unpack[t.PopenEncoded]) -> Popen[str]: ...
+    @overload
+    def popen(self, args: t.Command, **options: Unpack[t.PopenBytes]) -> Popen[bytes]: ...
+    @overload
+    def popen(self, args: t.Command, **options: Unpack[t.PopenEither]) -> Popen[Any]: ...
+    def popen(self, args: t.Command, **options: Any) -> Popen[Any]:
         """Start a command that is in the job before its first instruction.
 
         It takes the arguments of ``subprocess.Popen``, returns one, and raises its errors. It also
@@ -340,8 +330,8 @@ class Job(Meter):
         return process
 
     async def create_subprocess_exec(
-        self, program: t.Word, *args: t.Word, **options: t.Unpack[t.AsyncioOptions]
-    ) -> t.Process:
+        self, program: t.Word, *args: t.Word, **options: Unpack[t.AsyncioOptions]
+    ) -> slow_types.Process:
         """Start ``program`` with ``args`` in the job, and return asyncio's ``Process``.
 
         It takes the options of ``asyncio.create_subprocess_exec``, and raises as ``popen`` does.
@@ -349,14 +339,14 @@ class Job(Meter):
         """
         from . import streams
 
-        def start(options: dict[str, t.Any]) -> Popen[t.Any]:
+        def start(options: dict[str, Any]) -> Popen[Any]:
             return self.popen((program, *args), **options)
 
         return await streams.create(start, dict(options), shell=False)
 
     async def create_subprocess_shell(
-        self, line: str | bytes, **options: t.Unpack[t.AsyncioOptions]
-    ) -> t.Process:
+        self, line: str | bytes, **options: Unpack[t.AsyncioOptions]
+    ) -> slow_types.Process:
         """Start a shell with this ``line`` in the job, and return asyncio's ``Process``.
 
         It takes the options of ``asyncio.create_subprocess_shell``, and raises as ``popen`` does.
@@ -370,17 +360,14 @@ class Job(Meter):
             lambda given: self.popen(line, **given), dict(options), shell=True
         )
 
-    if TYPE_CHECKING:
-
-        @overload
-        def run(self, args: t.Command, **options: t.Unpack[t.RunText]) -> RunResult[str]: ...
-        @overload
-        def run(self, args: t.Command, **options: t.Unpack[t.RunEncoded]) -> RunResult[str]: ...
-        @overload
-        def run(self, args: t.Command, **options: t.Unpack[t.RunBytes]) -> RunResult[bytes]: ...
-        @overload
-        def run(self, args: t.Command, **options: t.Unpack[t.RunEither]) -> RunResult[t.Any]: ...
-
+    @overload
+    def run(self, args: t.Command, **options: Unpack[t.RunText]) -> RunResult[str]: ...
+    @overload
+    def run(self, args: t.Command, **options: Unpack[t.RunEncoded]) -> RunResult[str]: ...
+    @overload
+    def run(self, args: t.Command, **options: Unpack[t.RunBytes]) -> RunResult[bytes]: ...
+    @overload
+    def run(self, args: t.Command, **options: Unpack[t.RunEither]) -> RunResult[Any]: ...
     def run(
         self,
         args: t.Command,
@@ -391,8 +378,8 @@ class Job(Meter):
         check: bool = False,
         cpu_timeout: float | None = None,
         max_output: int | None = None,
-        on_output: t.Callable[[str, t.Any], object] | None = None,
-        **options: t.Any,
+        on_output: Callable[[str, Any], object] | None = None,
+        **options: Any,
     ) -> RunResult:
         """Run a command in this job, which must be empty and is empty again afterwards.
 
@@ -414,26 +401,21 @@ class Job(Meter):
         )
         return shielded(lambda: self._execute(run))
 
-    if TYPE_CHECKING:
-
-        @overload
-        async def run_async(
-            self, args: t.Command, **options: t.Unpack[t.RunText]
-        ) -> RunResult[str]: ...
-        @overload
-        async def run_async(
-            self, args: t.Command, **options: t.Unpack[t.RunEncoded]
-        ) -> RunResult[str]: ...
-        @overload
-        async def run_async(
-            self, args: t.Command, **options: t.Unpack[t.RunBytes]
-        ) -> RunResult[bytes]: ...
-        @overload
-        async def run_async(
-            self, args: t.Command, **options: t.Unpack[t.RunEither]
-        ) -> RunResult[t.Any]: ...
-
-    async def run_async(self, args: t.Command, **options: t.Any) -> RunResult:
+    @overload
+    async def run_async(self, args: t.Command, **options: Unpack[t.RunText]) -> RunResult[str]: ...
+    @overload
+    async def run_async(
+        self, args: t.Command, **options: Unpack[t.RunEncoded]
+    ) -> RunResult[str]: ...
+    @overload
+    async def run_async(
+        self, args: t.Command, **options: Unpack[t.RunBytes]
+    ) -> RunResult[bytes]: ...
+    @overload
+    async def run_async(
+        self, args: t.Command, **options: Unpack[t.RunEither]
+    ) -> RunResult[Any]: ...
+    async def run_async(self, args: t.Command, **options: Any) -> RunResult:
         """Await ``run``, with its arguments, result and errors. Cancelling it ends the tree.
 
         ``on_output`` is called on the loop, and may be async.
@@ -444,7 +426,7 @@ class Job(Meter):
         run = Run(args, **options)
         return await aio.in_step(lambda: self._execute(run))
 
-    def mp_context(self, method: str | None = None) -> t.DefaultContext:
+    def mp_context(self, method: str | None = None) -> slow_types.DefaultContext:
         """Return a multiprocessing context whose workers join the job before they run user code.
 
         ``method`` is the start method, and one that this system lacks is a ``ValueError``.
@@ -459,11 +441,11 @@ class Job(Meter):
         self,
         max_workers: int | None = None,
         *,
-        mp_context: t.BaseContext | None = None,
-        initializer: t.Callable[..., object] | None = None,
-        initargs: tuple[t.Any, ...] = (),
+        mp_context: slow_types.BaseContext | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: tuple[Any, ...] = (),
         max_tasks_per_child: int | None = None,
-    ) -> t.ProcessPoolExecutor:
+    ) -> slow_types.ProcessPoolExecutor:
         """Return a ``ProcessPoolExecutor`` whose workers are in the job.
 
         It takes that class's arguments, but of ``mp_context`` only the start method. By default it
@@ -499,7 +481,7 @@ class Job(Meter):
 
         return await aio.in_step(lambda: self.terminate(grace))
 
-    def _terminate(self, grace: float, already_asked: t.Iterable[int] = ()) -> bool:
+    def _terminate(self, grace: float, already_asked: Iterable[int] = ()) -> bool:
         return shielded(lambda: self._state.terminate(grace, already_asked))
 
     def send_signal(self, signal: int) -> None:

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 from .._kernel import system
 from .._kernel.common import CORE, format_bytes, unsupported
+from .._kernel.protocol import Controls
 from .._values.errors import UnsupportedError
 from .._values.quantity import from_nanos, nanos
 from .._values.records import Limits
+from .._values.resources import Resources
 from . import arguments
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from .._kernel.protocol import Controls
-    from .._values.resources import Resources
 
 _ROUNDING = 1 << 16  # The largest page.
 
@@ -46,7 +42,7 @@ class Limiter:
         self._best_effort = best_effort
 
     def set_cpu(self, nanocores: int | None) -> None:
-        if nanocores is not None and nanocores > (cores := system().processor_count()) * CORE:
+        if nanocores is not None and nanocores > (cores := system.processor_count()) * CORE:
             self.warnings.append(
                 f"a CPU limit of {from_nanos(nanocores)} cores is more than this machine's "
                 f"{cores}, so the job gets the whole machine. The unit is cores, not percent: "
@@ -129,7 +125,7 @@ class Limiter:
                 self._cpu_request = nanos(amount)
                 self._request_cpu()
             elif name == "memory":
-                size = min(amount.value, system().MAX_MEMORY)
+                size = min(amount.value, system.MAX_MEMORY)
                 self._hint("requests.memory", self._controls.set_soft_memory, size)
             else:
                 self.unenforced |= {f"requests.{name}"}

@@ -5,12 +5,9 @@ from __future__ import annotations
 import codecs
 import io
 import os
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    Codec = tuple[str, str]  # An encoding, and how it handles errors.
+Codec = tuple[str, str]  # An encoding, and how it handles errors.
 
 
 def codec_of(options: dict[str, Any]) -> Codec | None:

@@ -61,7 +61,7 @@ class Worker(BaseProcess):
         try:
             _check_open(self._job)
             with _keeping_default_method():
-                return system().start_worker(self._start_method, process, self._assign)
+                return system.start_worker(self._start_method, process, self._assign)
         except (ValueError, OSError):
             if self._is_replacement and self._job.closed:
                 raise SystemExit from None  # The thread that replaces workers has no more to do.
@@ -158,8 +158,8 @@ class Executor(killable.Executor):
         max_tasks_per_child: int | None,
     ) -> None:
         if max_workers is None:
-            cores = min(float(job.limits.cpu or math.inf), system().capacity()[0] / 1e9)
-            max_workers = min(math.ceil(cores), system().MAX_WORKERS)
+            cores = min(float(job.limits.cpu or math.inf), system.capacity()[0] / 1e9)
+            max_workers = min(math.ceil(cores), system.MAX_WORKERS)
         method: str | None
         if like is not None:
             method = like.get_start_method()

@@ -10,28 +10,22 @@ import functools
 import math
 import time
 from collections import deque
-from subprocess import PIPE
+from collections.abc import Callable
+from subprocess import PIPE, Popen
 from types import CoroutineType
+from typing import Any
 
 from .._kernel import system
+from .._kernel.protocol import Chunk, Pump
 from .._kernel.threads import current_step
 from .._values.result import RunResult
 from . import arguments
+from .annotations import Command
 from .deadlines import Deadlines
 from .guards import stop_if_exiting, warn_unenforced
 from .output import Stream, codec_of, encode_input
-from .verdict import explain_oom, verdict
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from subprocess import Popen
-    from typing import Any
-
-    from .._kernel.protocol import Chunk, Pump
-    from .annotations import Command
-    from .state import RunSlot
-    from .verdict import Outcome
+from .state import RunSlot
+from .verdict import Outcome, explain_oom, verdict
 
 _LEFTOVER_SECONDS = 0.5  # For members that leave by themselves once the command has.
 _LONGEST_PAUSE = 1  # For when nothing wakes the run: the host has closed its descriptors, say.
@@ -89,7 +83,7 @@ class Run:
             self._cpu_timeout, self._unenforced = math.inf, {"cpu_timeout"}
             warn_unenforced("cpu_timeout is not enforced: here CPU time is known only afterwards.")
         # Pipes close after the tree has ended: on Windows its threads need that.
-        with contextlib.closing(system().pump(self._options, self._input)) as pump:
+        with contextlib.closing(system.pump(self._options, self._input)) as pump:
             if step.abandoned:
                 raise InterruptedError("the run was cancelled before it began")
             started = time.monotonic()
@@ -144,7 +138,7 @@ class Run:
         return True
 
     def _conclude(self, args: Any, outcome: Outcome, wall_seconds: float) -> RunResult:
-        reason, memory = verdict(outcome, system().exit_reason), outcome.memory
+        reason, memory = verdict(outcome, system.exit_reason), outcome.memory
         complete = reason == "exited"
         for name in self._streams if complete else ():
             self._pass_on(name, b"", final=True)

@@ -8,16 +8,10 @@ import threading
 
 from .._kernel.forks import after_fork
 from .._kernel.threads import shielded
-from .._values.deferred import Deferred
+from .._values.quantity import Amount
 from .._values.records import Limits
 from . import arguments
 from .job import Job
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from . import annotations as t
-else:
-    t = Deferred("jobctl._core.annotations")
 
 _lock = threading.RLock()
 _job: Job | None = None
@@ -54,8 +48,8 @@ class SelfLimit:
 
 def limit_self(
     *,
-    cpu: t.Amount | None = None,
-    memory: t.Amount | None = None,
+    cpu: Amount | None = None,
+    memory: Amount | None = None,
     best_effort: bool = False,
     name: str | None = None,
 ) -> SelfLimit:
@@ -83,7 +77,7 @@ def limit_self(
 
 
 def _limit_self(
-    cpu: t.Amount | None, memory: t.Amount | None, best_effort: bool, name: str | None
+    cpu: Amount | None, memory: Amount | None, best_effort: bool, name: str | None
 ) -> SelfLimit:
     global _job
     with _lock, contextlib.ExitStack() as undo:
@@ -101,7 +95,7 @@ def _limit_self(
         return SelfLimit(_job, before)
 
 
-def _replace(job: Job, cpu: t.Amount | None, memory: t.Amount | None) -> None:
+def _replace(job: Job, cpu: Amount | None, memory: Amount | None) -> None:
     job.set_cpu_rate(cpu)
     job.set_memory_limit(memory)
 

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import enum
 
+from .._kernel.protocol import Group
 from .._values.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .._kernel.protocol import Group
 
 
 class Role(enum.Enum):

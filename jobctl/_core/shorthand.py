@@ -1,51 +1,75 @@
 """Running one command, or one function, in a job of its own."""
 
-from __future__ import annotations
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
 
-from .._kernel import system
 from .._kernel.threads import shielded
-from .._values.deferred import Deferred
+from .._values.quantity import Amount
+from .._values.records import Priority
 from .._values.resources import Resources
 from .._values.result import CallResult, RunResult
+from . import annotations as t
 from .job import Job
 from .running import Run, without_awaiting
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import overload
-
-    from . import shorthand_annotations as t
-else:
-    t = Deferred("jobctl._core.shorthand_annotations")
-
-if TYPE_CHECKING:
-
-    @overload
-    def run(args: t.Command, **options: t.Unpack[t.JobRunText]) -> RunResult[str]: ...
-    @overload
-    def run(args: t.Command, **options: t.Unpack[t.JobRunEncoded]) -> RunResult[str]: ...
-    @overload
-    def run(args: t.Command, **options: t.Unpack[t.JobRunBytes]) -> RunResult[bytes]: ...
-    @overload
-    def run(args: t.Command, **options: t.Unpack[t.JobRunEither]) -> RunResult[t.Any]: ...
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
+class JobOptions(TypedDict, total=False):
+    cpu: Amount | None
+    memory: Amount | None
+    resources: Resources | Mapping[str, Any] | None
+    max_pids: int | None
+    name: str | None
+    on_oom: t.OnOom
+    best_effort: bool
+    grace: float
+    parent: Job | None
+    affinity: Iterable[int] | None
+    priority: Priority | None
+    allow_breakaway: bool
+
+
+class JobRunBytes(JobOptions, t.RunBytes): ...
+
+
+class JobRunText(JobOptions, t.RunText): ...
+
+
+class JobRunEncoded(JobOptions, t.RunEncoded): ...
+
+
+class JobRunEither(JobOptions, t.RunEither): ...
+
+
+class JobCallOptions(JobOptions, t.CallOptions): ...
+
+
+@overload
+def run(args: t.Command, **options: Unpack[JobRunText]) -> RunResult[str]: ...
+@overload
+def run(args: t.Command, **options: Unpack[JobRunEncoded]) -> RunResult[str]: ...
+@overload
+def run(args: t.Command, **options: Unpack[JobRunBytes]) -> RunResult[bytes]: ...
+@overload
+def run(args: t.Command, **options: Unpack[JobRunEither]) -> RunResult[Any]: ...
 def run(
     args: t.Command,
     *,
-    cpu: t.Amount | None = None,
-    memory: t.Amount | None = None,
-    resources: Resources | t.Mapping[str, t.Any] | None = None,
+    cpu: Amount | None = None,
+    memory: Amount | None = None,
+    resources: Resources | Mapping[str, Any] | None = None,
     max_pids: int | None = None,
     name: str | None = None,
     on_oom: t.OnOom = "kill",
     best_effort: bool = False,
     grace: float = 0,
     parent: Job | None = None,
-    affinity: t.Iterable[int] | None = None,
-    priority: t.Priority | None = None,
+    affinity: Iterable[int] | None = None,
+    priority: Priority | None = None,
     allow_breakaway: bool = False,
-    **options: t.Any,
+    **options: Any,
 ) -> RunResult:
     """Run a command and all that it starts under limits, in a job of its own.
 
@@ -73,7 +97,7 @@ def run(
         print(result.reason, result.peak_memory_bytes)
     """
     limits = {"cpu": cpu, "memory": memory, "resources": resources, "max_pids": max_pids}
-    for_job: dict[str, t.Any] = {
+    for_job: dict[str, Any] = {
         **limits,
         "name": name,
         "on_oom": on_oom,
@@ -82,30 +106,19 @@ def run(
     for_job |= {"grace": grace, "parent": parent, "affinity": affinity, "priority": priority}
     for_job["allow_breakaway"] = allow_breakaway
     options["on_output"] = without_awaiting(options.get("on_output"))
-    system()  # Loaded by this thread, which may hold the import lock.
     command = Run(args, **options)
     return shielded(lambda: _run_in_a_new_job(command, for_job))
 
 
-if TYPE_CHECKING:
-
-    @overload
-    async def run_async(args: t.Command, **options: t.Unpack[t.JobRunText]) -> RunResult[str]: ...
-    @overload
-    async def run_async(
-        args: t.Command, **options: t.Unpack[t.JobRunEncoded]
-    ) -> RunResult[str]: ...
-    @overload
-    async def run_async(
-        args: t.Command, **options: t.Unpack[t.JobRunBytes]
-    ) -> RunResult[bytes]: ...
-    @overload
-    async def run_async(
-        args: t.Command, **options: t.Unpack[t.JobRunEither]
-    ) -> RunResult[t.Any]: ...
-
-
-async def run_async(args: t.Command, **options: t.Any) -> RunResult:
+@overload
+async def run_async(args: t.Command, **options: Unpack[JobRunText]) -> RunResult[str]: ...
+@overload
+async def run_async(args: t.Command, **options: Unpack[JobRunEncoded]) -> RunResult[str]: ...
+@overload
+async def run_async(args: t.Command, **options: Unpack[JobRunBytes]) -> RunResult[bytes]: ...
+@overload
+async def run_async(args: t.Command, **options: Unpack[JobRunEither]) -> RunResult[Any]: ...
+async def run_async(args: t.Command, **options: Any) -> RunResult:
     """Run a command under limits without blocking the loop. Cancelling it ends the tree.
 
     Args:
@@ -128,8 +141,8 @@ async def run_async(args: t.Command, **options: t.Any) -> RunResult:
 
 
 def call(
-    function: t.Callable[[*t.Ts], t.T], /, *args: *t.Ts, **options: t.Unpack[t.CallOptions]
-) -> CallResult[t.T]:
+    function: Callable[[*Ts], T], /, *args: *Ts, **options: Unpack[JobCallOptions]
+) -> CallResult[T]:
     """Call a function in a fresh interpreter, under limits, in a job of its own.
 
     Args:
@@ -155,8 +168,8 @@ def call(
 
 
 async def call_async(
-    function: t.Callable[[*t.Ts], t.T], /, *args: *t.Ts, **options: t.Unpack[t.CallOptions]
-) -> CallResult[t.T]:
+    function: Callable[[*Ts], T], /, *args: *Ts, **options: Unpack[JobCallOptions]
+) -> CallResult[T]:
     """Call a function under limits without blocking the loop. Cancelling it ends the function.
 
     Args:
@@ -174,17 +187,17 @@ async def call_async(
     """
     from . import aio, calling
 
-    def run_here(command: t.Command, given: dict[str, t.Any]) -> RunResult:
+    def run_here(command: t.Command, given: dict[str, Any]) -> RunResult:
         return _run_in_a_new_job(*_divide(command, given))
 
     return await aio.in_step(lambda: calling.call(function, args, dict(options), run_here))
 
 
-def _divide(args: t.Command, options: dict[str, t.Any]) -> tuple[Run, dict[str, t.Any]]:
+def _divide(args: t.Command, options: dict[str, Any]) -> tuple[Run, dict[str, Any]]:
     for_job = {key: options.pop(key) for key in run.__kwdefaults__ or () if key in options}
     return Run(args, **options), for_job
 
 
-def _run_in_a_new_job(command: Run, for_job: dict[str, t.Any]) -> RunResult:
+def _run_in_a_new_job(command: Run, for_job: dict[str, Any]) -> RunResult:
     with Job(**for_job) as job:
         return job._execute(command)

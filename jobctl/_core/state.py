@@ -11,30 +11,25 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable, Iterable, Iterator
+from subprocess import Popen
+from typing import Any, NoReturn, TypeVar
 
 from .._kernel import system
 from .._kernel.common import attempts
 from .._kernel.forks import after_fork, no_fork
+from .._kernel.protocol import Group
 from .._kernel.threads import current_step, shielded
+from .._values.records import Limits, MemoryUsage
 from .dispatcher import dispatcher
 from .grace import Grace
 from .guards import stop_if_exiting, warn_unenforced
 from .limiter import Limiter
 from .settings import NewGroup, Role, Settings
-from .tracker import Tracker
+from .tracker import Listener, Tracker
 from .verdict import Outcome
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
-    from subprocess import Popen
-    from typing import Any, NoReturn, TypeVar
-
-    from .._kernel.protocol import Group
-    from .._values.records import Limits, MemoryUsage
-    from .tracker import Listener
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 KILL_SECONDS = 10  # How long kill() and close() wait for the tree to go.
 _BRIEF_SECONDS = 0.02  # How long one job may hold up the thread that serves them all.
@@ -69,7 +64,7 @@ class JobState:
                 has_grace=settings.grace > 0 or bool(parent and parent._has_grace()),
                 allow_breakaway=settings.allow_breakaway,
             )
-            attach(state := cls(system().create_group(wanted), Role.OWNER, settings, parent))
+            attach(state := cls(system.create_group(wanted), Role.OWNER, settings, parent))
             dispatcher().add(state._group.key, state._attend)
             state._group.controls.set_oom_kill(settings.kill_on_oom)
 
@@ -80,7 +75,7 @@ class JobState:
 
     @classmethod
     def open(cls, name: str) -> JobState:
-        return cls(system().open_group(name), Role.OPENED, Settings(name=name), None)
+        return cls(system.open_group(name), Role.OPENED, Settings(name=name), None)
 
     def __init__(self, group: Group, role: Role, settings: Settings, parent: JobState | None):
         self.role = role

@@ -67,7 +67,7 @@ async def _spawn(
     started: list[subprocess.Popen[Any]] = []
 
     def start_and_wait() -> None:
-        process = system().start_for_asyncio(start, options)
+        process = system.start_for_asyncio(start, options)
         try:
             in_caller(lambda: started.append(process))
         except InterruptedError:  # It was cancelled.

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+from collections.abc import Callable
+from typing import Any
 
-    from .._kernel.protocol import Group
+from .._kernel.protocol import Group
 
-    # Called with an event's kind and pid, or with "closed" last of all. It must not block.
-    Listener = Callable[[Any, int | None], None]
+# Called with an event's kind and pid, or with "closed" last of all. It must not block.
+Listener = Callable[[Any, int | None], None]
 
 
 class Tracker:

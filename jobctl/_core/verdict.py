@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from .._kernel import system
 from .._kernel.common import format_bytes
-from .._values.records import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from .._values.annotations import Reason
-    from .._values.records import MemoryUsage
+from .._values.records import MemoryUsage, Record
+from .._values.result import Reason
 
 _TIME_LIMITS: dict[str, Reason] = {"timeout": "timeout", "cpu_timeout": "cpu_timeout"}
 
@@ -47,4 +43,4 @@ def verdict(outcome: Outcome, exit_reason: Callable[[int], Reason]) -> Reason:
 def explain_oom(limit: int | None, *, is_enclosing: bool = False) -> str:
     size = "" if limit is None else f" of {format_bytes(limit)}"
     whose = "an enclosing job's" if is_enclosing else "the job's"
-    return f"exceeded {whose} memory limit{size}. {system().MEMORY_MEASURE}"
+    return f"exceeded {whose} memory limit{size}. {system.MEMORY_MEASURE}"

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 
 from .._kernel.threads import Bell
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from .state import JobState
+from .state import JobState
 
 
 class Waiter:

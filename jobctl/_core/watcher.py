@@ -1,26 +1,19 @@
 """``Watcher``: the events of any number of jobs, blocking or async."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from typing import Any, Literal, Self
 
 from .._kernel.threads import Bell, shielded
-from .._values.deferred import Deferred
 from .._values.records import Record
 from . import arguments
 from .job import Job
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from . import annotations as _t
-    from .tracker import Listener
-else:
-    _t = Deferred("jobctl._core.annotations")
+from .tracker import Listener
 
 _MOST_PROCESS_EVENTS = 10_000
 
@@ -28,12 +21,12 @@ _MOST_PROCESS_EVENTS = 10_000
 class Event(Record):
     """Something that happened in a job, at ``time.time()``. ``pid`` is ``None`` if not known."""
 
-    kind: _t.Kind
+    kind: Literal["empty", "memory_limit", "pid_limit", "started", "exited"]
     job: Job
     pid: int | None
     time: float
 
-    def to_dict(self) -> dict[str, _t.Any]:
+    def to_dict(self) -> dict[str, Any]:
         """The fields as plain values. The job is given by its name."""
         return {**vars(self), "job": self.job.name}
 
@@ -58,7 +51,7 @@ class Watcher:
         self._count = 0
         self._kept: deque[tuple[int, Event]] = deque()
         self._droppable: deque[tuple[int, Event]] = deque(maxlen=_MOST_PROCESS_EVENTS)
-        self._bells: set[_t.Callable[[], None]] = set()
+        self._bells: set[Callable[[], None]] = set()
         self._closed = False
         try:
             for job in jobs:
@@ -126,7 +119,7 @@ class Watcher:
         finally:
             self._bells.discard(bell.ring)
 
-    def _take(self, bell: _t.Callable[[], None]) -> Event | None:
+    def _take(self, bell: Callable[[], None]) -> Event | None:
         """The next event. ``bell`` rings at the next change. A reader takes no lock."""
         self._check_process()
         self._bells.add(bell)
@@ -144,7 +137,7 @@ class Watcher:
     def _is_over(self) -> bool:
         return self._closed and not (self._kept or self._droppable)
 
-    def _hear(self, job: Job, kind: _t.Any, pid: int | None) -> None:
+    def _hear(self, job: Job, kind: Any, pid: int | None) -> None:
         with self._lock:
             if kind == "closed":
                 self._listeners.pop(job, None)
@@ -159,13 +152,13 @@ class Watcher:
             self._bells.discard(bell)
             bell()
 
-    def __enter__(self) -> _t.Self:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __iter__(self) -> _t.Self:
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
@@ -173,7 +166,7 @@ class Watcher:
             raise StopIteration
         return event
 
-    def __aiter__(self) -> _t.Self:
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:

@@ -6,16 +6,13 @@ import errno
 import itertools
 import os
 import time
+from collections.abc import Iterator, Mapping
+from subprocess import Popen
+from typing import Any
 
 from .._values.errors import UnsupportedError
 from .._values.quantity import from_nanos
 from .forks import no_fork
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping
-    from subprocess import Popen
-    from typing import Any
 
 CORE = 10**9
 

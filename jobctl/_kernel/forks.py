@@ -5,10 +5,7 @@ from __future__ import annotations
 import _thread
 import sys
 import threading
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from collections.abc import Callable
 
 # Held while process-wide state is half made, so that no child inherits it that way.
 no_fork = threading.RLock()

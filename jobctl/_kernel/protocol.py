@@ -1,4 +1,4 @@
-"""What the core asks of a kernel. Only type checkers import this.
+"""What the core asks of a kernel.
 
 CPU is in billionths of a core, memory in bytes and time in seconds. The core makes one change at
 a time to a group, in a shielded step, and none after ``close``. A query may come from any thread at
@@ -7,12 +7,11 @@ any moment: if ``close`` overtakes it, its answer or its ``OSError`` is thrown a
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from multiprocessing.process import BaseProcess
 from subprocess import Popen
 from typing import Any, Protocol, TypeVar
 
-from .._values.annotations import Mechanism, Reason
-from .._values.records import IoUsage, MemoryUsage, ProcessUsage
+from .._values.records import IoUsage, Mechanism, MemoryUsage, ProcessUsage
+from .._values.result import Reason
 
 Report = tuple[str, int | None]  # An event's kind and pid.
 Chunk = tuple[str, bytes]  # "stdout" or "stderr", and some of its bytes.
@@ -238,5 +237,5 @@ class System(Protocol):
     ) -> Popen[Any]:
         """``start(options)``, with pipes of the kind that asyncio's loops can connect to."""
 
-    def start_worker(self, method: str, process: BaseProcess, assign: Assign) -> Any:
+    def start_worker(self, method: str, process: Any, assign: Assign) -> Any:
         """multiprocessing's ``Popen`` for a worker that is assigned before it runs user code."""

@@ -14,16 +14,13 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from . import masks
 from .forks import after_fork, is_forking
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-    from typing import Any, TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 # Ctrl+C does not end a wait for a lock on Windows, nor any wait if another thread receives it.
 # So long waits are made of short ones.

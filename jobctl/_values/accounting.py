@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from ctypes import byref, c_char, c_uint64
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    Figures = dict[str, int]
+Figures = dict[str, int]
 
 # A sample is an array of 64-bit numbers that C writes to. So a query allocates nothing, and a
 # field costs only the number that it returns. The first six are laid out as Windows fills them.

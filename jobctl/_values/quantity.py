@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 import sys
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, TypeAlias
 
-from .deferred import Deferred
 from .errors import QuantityError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from . import annotations as t
-else:
-    t = Deferred("jobctl._values.annotations")
 
 MAX_LENGTH = 256
 MAX_EXPONENT = 1000
@@ -54,7 +49,7 @@ class Quantity:
     _nanos: int
     _notation: int
 
-    def __new__(cls, amount: str | int | float | t.Decimal | Quantity) -> Quantity:
+    def __new__(cls, amount: str | int | float | Decimal | Quantity) -> Quantity:
         if type(amount) is not str:
             return _convert(amount)
         known = _recent.get(amount)
@@ -107,10 +102,8 @@ class Quantity:
         """The amount in thousandths, rounded away from zero."""
         return _divide_away_from_zero(self._nanos, _ONE // 1000)
 
-    def as_decimal(self) -> t.Decimal:
+    def as_decimal(self) -> Decimal:
         """The exact amount, whatever the decimal context."""
-        from decimal import Decimal
-
         whole, fraction = divmod(abs(self._nanos), _ONE)
         sign = "-" if self._nanos < 0 else ""
         return Decimal(f"{sign}{whole}.{fraction:09}".rstrip("0"))
@@ -166,25 +159,24 @@ class Quantity:
     def __eq__(self, other: object) -> bool:
         return self._compare(operator.eq, other)
 
-    def __lt__(self, other: int | float | t.Decimal | t.Fraction | Quantity) -> bool:
+    def __lt__(self, other: int | float | Decimal | numbers.Rational | Quantity) -> bool:
         return self._compare(operator.lt, other)
 
-    def __le__(self, other: int | float | t.Decimal | t.Fraction | Quantity) -> bool:
+    def __le__(self, other: int | float | Decimal | numbers.Rational | Quantity) -> bool:
         return self._compare(operator.le, other)
 
-    def __gt__(self, other: int | float | t.Decimal | t.Fraction | Quantity) -> bool:
+    def __gt__(self, other: int | float | Decimal | numbers.Rational | Quantity) -> bool:
         return self._compare(operator.gt, other)
 
-    def __ge__(self, other: int | float | t.Decimal | t.Fraction | Quantity) -> bool:
+    def __ge__(self, other: int | float | Decimal | numbers.Rational | Quantity) -> bool:
         return self._compare(operator.ge, other)
 
-    def _compare(self, holds: Callable[[t.Any, t.Any], bool], other: object) -> bool:
+    def _compare(self, holds: Callable[[Any, Any], bool], other: object) -> bool:
         if isinstance(other, Quantity):
             return holds(self._nanos, other._nanos)
         if isinstance(other, int):
             return holds(self._nanos, other * _ONE)
 
-        import numbers
         from fractions import Fraction
 
         if isinstance(other, numbers.Number):
@@ -225,6 +217,9 @@ class Quantity:
         return _make(abs(self._nanos), self._notation)
 
 
+Amount: TypeAlias = str | int | float | Decimal | Quantity
+
+
 def nanos(q: Quantity) -> int:
     """The exact value times 10**9."""
     return q._nanos
@@ -255,8 +250,6 @@ def _convert(amount: object) -> Quantity:
         if abs(whole) >= _INT_CAP:
             raise QuantityError(f"a quantity has at most {MAX_LENGTH} digits")
         return _make(whole * _ONE, _DECIMAL)
-
-    from decimal import Decimal
 
     if isinstance(amount, Decimal):
         return Quantity(str(amount))

@@ -1,25 +1,15 @@
 """The frozen records that queries return."""
 
-from __future__ import annotations
-
 import os
+from typing import Any, Literal, dataclass_transform
 
-from .deferred import Deferred
 from .quantity import Quantity
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import dataclass_transform
-
-    from . import annotations as _t
-else:
-    _t = Deferred("jobctl._values.annotations")
-
-    def dataclass_transform(**_: bool) -> object:
-        return lambda cls: cls
+Priority = Literal["idle", "low", "normal"]
+Mechanism = Literal["job-object", "cgroup-v2", "cgroup-v1", "posix"]
 
 
-def plain(value: object) -> _t.Any:
+def plain(value: object) -> Any:
     """A quantity becomes its text, a path a ``str``, and a set a sorted list."""
     if isinstance(value, Quantity):
         return str(value)
@@ -34,7 +24,7 @@ def plain(value: object) -> _t.Any:
 class Record:
     """A frozen, keyword-only dataclass in all but name.
 
-    Importing ``dataclasses`` would take longer than the whole of ``import jobctl``.
+    Importing ``dataclasses`` would make ``import jobctl`` a quarter slower.
     """
 
     def __init__(self, **fields: object) -> None:
@@ -51,7 +41,7 @@ class Record:
         """A pickle from an earlier release lacks the newer fields."""
         Record.__init__(self, **{k: v for k, v in state.items() if k in type(self).__annotations__})
 
-    def to_dict(self) -> dict[str, _t.Any]:
+    def to_dict(self) -> dict[str, Any]:
         """The fields as plain values: a row for pandas, or an object for JSON."""
         return {name: plain(value) for name, value in vars(self).items()}
 
@@ -79,7 +69,7 @@ class Limits(Record):
     memory: Quantity | None = None
     max_pids: int | None = None
     affinity: frozenset[int] | None = None
-    priority: _t.Priority | None = None
+    priority: Priority | None = None
 
 
 class MemoryUsage(Record):

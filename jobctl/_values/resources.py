@@ -5,16 +5,10 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any, Literal
 
-from .deferred import Deferred
 from .errors import QuantityError
-from .quantity import Quantity, from_nanos, nanos
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from . import annotations as t
-else:
-    t = Deferred("jobctl._values.annotations")
+from .quantity import Amount, Quantity, from_nanos, nanos
 
 _ONE = 10**9
 _MILLI = 10**6
@@ -36,8 +30,8 @@ class Resources:
     def __init__(
         self,
         *,
-        requests: Mapping[str, str | int | float | t.Decimal | Quantity | None] | None = None,
-        limits: Mapping[str, str | int | float | t.Decimal | Quantity | None] | None = None,
+        requests: Mapping[str, Amount | None] | None = None,
+        limits: Mapping[str, Amount | None] | None = None,
     ) -> None:
         self._limits = _read_section("limits", limits)
         self._requests = dict(sorted((self._limits | _read_section("requests", requests)).items()))
@@ -47,7 +41,7 @@ class Resources:
                 raise ValueError(f"{name} needs a request or a limit for cpu or memory beside it")
 
     @classmethod
-    def from_mapping(cls, block: Mapping[str, t.Any] | None) -> Resources:
+    def from_mapping(cls, block: Mapping[str, Any] | None) -> Resources:
         """Read a ``resources:`` block, with or without that outer key."""
         block = _as_mapping("resources", block)
         if block.keys() == {"resources"}:
@@ -68,7 +62,7 @@ class Resources:
         return MappingProxyType(self._limits)
 
     @property
-    def qos(self) -> t.Qos:
+    def qos(self) -> Literal["Guaranteed", "Burstable", "BestEffort"]:
         """The quality-of-service class of a Pod with this one container."""
         pairs = [(self._requests.get(name), self._limits.get(name)) for name in ("cpu", "memory")]
         if all(limit and request == limit for request, limit in pairs):
@@ -114,7 +108,7 @@ class Resources:
         self._requests, self._limits = state
 
 
-def _as_mapping(field: str, value: object) -> Mapping[str, t.Any]:
+def _as_mapping(field: str, value: object) -> Mapping[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
@@ -122,7 +116,7 @@ def _as_mapping(field: str, value: object) -> Mapping[str, t.Any]:
     return value
 
 
-def _unknown_key(key: object, block: Mapping[str, t.Any]) -> ValueError:
+def _unknown_key(key: object, block: Mapping[str, Any]) -> ValueError:
     from .hints import key_hint
 
     if key == "resources":
@@ -157,7 +151,7 @@ def _check_name(section: str, name: object) -> None:
         raise ValueError(f"unknown resource {name!r} in {section}. {resource_hint(name)}")
 
 
-def _read_amount(field: str, name: str, amount: t.Any) -> Quantity:
+def _read_amount(field: str, name: str, amount: Any) -> Quantity:
     try:
         quantity = Quantity(amount)
     except (QuantityError, TypeError) as error:

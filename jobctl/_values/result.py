@@ -1,36 +1,21 @@
 """What running a command or a function returns."""
 
-from __future__ import annotations
-
+from collections.abc import Iterable
 from subprocess import CompletedProcess, TimeoutExpired
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from .deferred import Deferred
 from .errors import LimitExceededError
 from .records import plain
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Generic
+if TYPE_CHECKING:  # typing's own TypeVar takes a default only from Python 3.13.
+    import typing_extensions
 
-    from typing_extensions import TypeVar  # For its default. Only type checkers read this.
-
-    from . import annotations as _t
-
-    Output = TypeVar("Output", default=_t.Any)
-    Value = TypeVar("Value", covariant=True, default=_t.Any)
-
-    class _Completed(CompletedProcess[Output]): ...
-
-    class _Holds(Generic[Value]): ...
-
+    Output = typing_extensions.TypeVar("Output", default=Any)
+    Value = typing_extensions.TypeVar("Value", covariant=True, default=Any)
 else:
-    _t = Deferred("jobctl._values.annotations")
-    _Completed, Output, Value = CompletedProcess, object, object
+    Output, Value = TypeVar("Output"), TypeVar("Value", covariant=True)
 
-    class _Holds:
-        def __class_getitem__(cls, _: object) -> type:
-            return cls
-
+Reason = Literal["exited", "crashed", "killed", "timeout", "cpu_timeout", "oom"]
 
 _FIELDS = (
     *("args", "returncode", "reason", "wall_seconds", "cpu_seconds", "peak_memory_bytes"),
@@ -39,7 +24,7 @@ _FIELDS = (
 _LIMITS = {"oom": "exceeded its memory limit.", "cpu_timeout": "used up its CPU time."}
 
 
-class RunResult(_Completed[Output]):
+class RunResult(CompletedProcess[Output]):
     """A ``CompletedProcess`` that also says why the command ended and what its tree used.
 
     Attributes:
@@ -52,7 +37,7 @@ class RunResult(_Completed[Output]):
         unenforced: What was asked for and was not in effect, such as ``"limits.cpu"``.
     """
 
-    reason: _t.Reason
+    reason: Reason
     wall_seconds: float
     cpu_seconds: float | None
     peak_memory_bytes: int | None
@@ -67,18 +52,18 @@ class RunResult(_Completed[Output]):
 
     def __init__(
         self,
-        args: _t.Any,
+        args: Any,
         returncode: int,
-        stdout: _t.Any = None,
-        stderr: _t.Any = None,
+        stdout: Any = None,
+        stderr: Any = None,
         *,
-        reason: _t.Reason = "exited",
+        reason: Reason = "exited",
         wall_seconds: float = 0.0,
         cpu_seconds: float | None = None,
         peak_memory_bytes: int | None = None,
-        leftover_pids: _t.Iterable[int] = (),
+        leftover_pids: Iterable[int] = (),
         truncated: bool = False,
-        unenforced: _t.Iterable[str] = frozenset(),
+        unenforced: Iterable[str] = frozenset(),
         oom_events: int | None = 0,
     ) -> None:
         super().__init__(args, returncode, stdout, stderr)
@@ -91,13 +76,13 @@ class RunResult(_Completed[Output]):
         self.unenforced = frozenset(unenforced)
         self.oom_events = oom_events
 
-    def to_dict(self) -> dict[str, _t.Any]:
+    def to_dict(self) -> dict[str, Any]:
         """The fields as plain values: a row for pandas."""
         return {name: plain(getattr(self, name)) for name in _FIELDS}
 
     def check_returncode(self) -> None:
         """Raise ``TimeoutExpired``, ``LimitExceededError`` or ``CalledProcessError`` on failure."""
-        output: tuple[_t.Any, _t.Any] = self.stdout, self.stderr
+        output: tuple[Any, Any] = self.stdout, self.stderr
         if self.reason == "timeout":
             timeout = self.wall_seconds if self._timeout is None else self._timeout
             raise TimeoutExpired(self.args, timeout, *output)
@@ -136,18 +121,16 @@ def _brief(name: str, value: object) -> str:
     return text if len(text) <= 500 else f"{text[:500]}..."
 
 
-class CallResult(RunResult, _Holds[Value]):
+class CallResult(RunResult, Generic[Value]):
     """A ``RunResult`` of a function. ``args`` is the function's name."""
 
     exception: BaseException | None = None
     """Why there is no value: what the function raised, or the error for how its process ended."""
 
-    _value: _t.Any = None
+    _value: Any = None
 
     @classmethod
-    def _of(
-        cls, ended: RunResult, value: object, error: BaseException | None
-    ) -> CallResult[_t.Any]:
+    def _of(cls, ended: RunResult, value: object, error: BaseException | None) -> "CallResult[Any]":
         result = cls.__new__(cls)
         vars(result).update(vars(ended), _value=value, exception=error)
         return result
@@ -169,7 +152,7 @@ class CallResult(RunResult, _Holds[Value]):
         value = "" if self.exception is not None else f", value={_brief('', repr(self._value))}"
         return f"{super().__repr__()[:-1]}{value})"
 
-    def to_dict(self) -> dict[str, _t.Any]:
+    def to_dict(self) -> dict[str, Any]:
         """A row for pandas. ``value`` is as it was returned, and ``exception`` is text."""
         error = self.exception
         text = None if error is None else f"{type(error).__name__}: {error}"

@@ -108,6 +108,6 @@ def test_importing_loads_nothing_heavy_and_starts_nothing():
         print(*sys.modules, *(f"started:{event}" for event in events if event.startswith(starts)))
     """
     loaded = {name.split(".")[0].split(":")[0] for name in script(code).split()}
-    heavy = {"asyncio", "multiprocessing", "concurrent", "http", "typing", "decimal", *EXTRAS}
+    heavy = {"asyncio", "multiprocessing", "concurrent", "http", "inspect", "logging", *EXTRAS}
     assert "jobctl" in loaded
     assert not loaded & {*heavy, "started"}

@@ -15,18 +15,15 @@ import time
 
 assert sys.platform != "win32"
 
+from collections.abc import Iterator
+from typing import Any, Self
+
+from ... import Job, RunResult
 from ..signals import ENDING
 from . import children
 from .shutdown import Shutdown
 from .terminal import STOPS, Terminal
 from .witness import SETTLE_SECONDS, Witness, group_of, members_in
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any, Self
-
-    from ... import Job, RunResult
 
 _CAUGHT = frozenset(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _RELAYED = _CAUGHT - {signal.SIGCHLD}

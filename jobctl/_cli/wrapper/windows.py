@@ -8,16 +8,12 @@ import sys
 
 assert sys.platform == "win32"
 
-from ... import Job
+from collections.abc import Iterator
+from typing import Any
+
+from ... import Job, RunResult
 from ..signals import CONTROL_C_EXIT, ENDING
 from .shutdown import Shutdown, members
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
-
-    from ... import RunResult
 
 _KILLED_EXIT = 137
 

@@ -14,15 +14,12 @@ import time
 
 assert sys.platform != "win32"
 
+from collections.abc import Collection
+from typing import Self
+
+from ... import Job
 from ..signals import ENDING
 from .shutdown import members
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Collection
-    from typing import Self
-
-    from ... import Job
 
 SETTLE_SECONDS = 0.02  # `timeout` signals its child, and then the group.
 _ANSWER_SECONDS = 2

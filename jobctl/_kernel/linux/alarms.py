@@ -11,13 +11,10 @@ assert sys.platform == "linux"
 from ..posix import descriptors, exits, files, polling
 from ..posix.descriptors import Descriptor
 from ..posix.port import port
+from ..protocol import Report
 from . import hierarchy, leaf
 from .cgroup import Cgroup, if_present
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..protocol import Report
-    from .tree import Tree
+from .tree import Tree
 
 
 class Alarms:

@@ -19,12 +19,9 @@ from ..posix.backend import pump as pump
 from ..posix.backend import start_for_asyncio as start_for_asyncio
 from ..posix.backend import start_worker as start_worker
 from ..posix.process_groups import ProcessGroups
+from ..protocol import Group, NewGroup
 from . import group, hierarchy, procfs, registry, v1
 from .watched import WatchedGroup
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..protocol import Group, NewGroup
 
 MAX_MEMORY = v1.UNLIMITED - 1
 MEMORY_MEASURE = "Linux counts RAM plus swap."

@@ -8,15 +8,11 @@ import sys
 
 assert sys.platform == "linux"
 
+from collections.abc import Sequence
+
 from ..posix import files, reserve
 from . import marks, procfs
-from .ledger import Ledger
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from .ledger import Reading
+from .ledger import Ledger, Reading
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
 _NEWEST_PIDS = 1024

@@ -10,11 +10,9 @@ import sys
 
 assert sys.platform == "linux"
 
-from ..posix import files, reserve
+from collections.abc import Callable, Iterator
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+from ..posix import files, reserve
 
 PREFIX = "jobctl-"
 LEAF = "jobctl.leaf"

@@ -10,18 +10,16 @@ import sys
 
 assert sys.platform == "linux"
 
+from collections.abc import Callable
+
 from ..._values import accounting
 from ..._values.accounting import Layout
 from ..posix import files
 from ..posix.descriptors import Descriptor
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    # A file's path, and for each key in it the number of a sample that it fills. A file that holds
-    # a bare number has the key "".
-    Source = tuple[str, dict[str, int]]
+# A file's path, and for each key in it the number of a sample that it fills. A file that holds
+# a bare number has the key "".
+Source = tuple[str, dict[str, int]]
 
 MOST_NUMBERS = 5
 THROTTLING = {"nr_periods": accounting.PERIODS, "nr_throttled": accounting.THROTTLED_PERIODS}

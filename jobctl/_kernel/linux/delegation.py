@@ -12,15 +12,13 @@ import sys
 
 assert sys.platform == "linux"
 
+from collections.abc import Iterator
+
 from ..common import attempts, descendants
 from ..posix import descriptors, files
 from ..threads import current_step
 from . import cures, hierarchy, procfs, programs, systemd
 from .cgroup import LEAF, Cgroup
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 # The files that hold a limit, on either version, and systemd's name for each.
 _LIMITS = {

@@ -11,26 +11,21 @@ import sys
 
 assert sys.platform == "linux"
 
+from collections.abc import Callable, Iterator
+from subprocess import Popen
+from typing import Any
+
+from ..._values.records import IoUsage, Mechanism, MemoryUsage, ProcessUsage
 from ..common import attempts, new_key
 from ..posix import files, reserve, signals, spawning
 from ..posix.descriptors import Descriptor
+from ..protocol import Guard, Report
 from . import cures, hierarchy, joining, placement, procfs, registry, watchdog
 from .alarms import Alarms
 from .cgroup import PREFIX, if_present
-from .claim import is_detached
+from .claim import Claim, is_detached
 from .counters import Counters
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from subprocess import Popen
-    from typing import Any
-
-    from ..._values.annotations import Mechanism
-    from ..._values.records import IoUsage, MemoryUsage, ProcessUsage
-    from ..protocol import Guard, Report
-    from .claim import Claim
-    from .tree import Tree
+from .tree import Tree
 
 
 def create_group(name: str | None, parent: Group | None) -> Group:

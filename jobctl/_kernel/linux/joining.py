@@ -14,10 +14,7 @@ from ..posix import files
 from ..posix.spawning import Work
 from . import claim, delegation, hierarchy, leaf, procfs, tasks
 from .cgroup import PREFIX, Cgroup, if_present
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .tree import Tree
+from .tree import Tree
 
 # The most. At -1000, which supervisors pass on, a member would spin at its limit and never be
 # killed. And under a limit that it shares with its owner, the member should go first.

@@ -11,14 +11,12 @@ from _ctypes import CFuncPtr
 
 assert sys.platform == "linux"
 
+from typing import Any
+
 from ..._values.accounting import BLANK, SWAP_CACHED, SYSTEM, TEXT_SIZE, Accounting
 from ..posix import meter
 from ..posix.descriptors import MARK
 from .counters import Counters
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 
 class _Function(CFuncPtr):

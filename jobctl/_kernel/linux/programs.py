@@ -9,11 +9,9 @@ import sys
 
 assert sys.platform == "linux"
 
-from ..forks import about_to_exec, no_fork
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from ..forks import about_to_exec, no_fork
 
 SHELL = "/bin/sh"
 

@@ -8,13 +8,11 @@ import sys
 
 assert sys.platform == "linux"
 
+from collections.abc import Callable, Iterable, Iterator
+
 from . import procfs
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
-
-    Members = Callable[[], Iterable[int]]
+Members = Callable[[], Iterable[int]]
 
 NICENESS = {"idle": 19, "low": 10, "normal": 0}
 _MOST_PASSES = 8

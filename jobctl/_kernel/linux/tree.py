@@ -11,19 +11,16 @@ import sys
 
 assert sys.platform == "linux"
 
+from typing import ClassVar
+
+from ..._values.records import IoUsage, MemoryUsage
 from ..common import CORE, attempts, unsupported
 from ..posix import signals
 from . import cures, hierarchy
 from .cgroup import LEAF, Cgroup, if_present
+from .counters import Source
 from .freezer import Freezer
 from .sharing import Sharing
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import ClassVar
-
-    from ..._values.records import IoUsage, MemoryUsage
-    from .counters import Source
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 PERIOD_US = 100_000

@@ -8,19 +8,15 @@ import sys
 
 assert sys.platform == "linux"
 
+from typing import ClassVar
+
 from ..._values import accounting as sample
 from ..._values.records import IoUsage, MemoryUsage
 from ..common import CORE, memory_is_held
 from ..posix import files
 from .cgroup import Cgroup, if_present
-from .counters import THROTTLING
+from .counters import THROTTLING, Source
 from .tree import PERIOD_US, Tree, quota_us, whole_pages
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import ClassVar
-
-    from .counters import Source
 
 UNLIMITED = whole_pages(2**63 - 1)
 _QUOTA = "cpu.cfs_quota_us"

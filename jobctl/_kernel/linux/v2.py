@@ -8,22 +8,18 @@ import sys
 
 assert sys.platform == "linux"
 
+from collections.abc import Callable
+from typing import ClassVar
+
 from ..._values import accounting as sample
 from ..._values.records import IoUsage, MemoryUsage
 from ..common import CORE, memory_is_held
 from ..posix import files, reserve
 from . import leaf
 from .cgroup import Cgroup, if_present
-from .counters import THROTTLING
+from .counters import THROTTLING, Source
 from .hierarchy import UNIFIED
 from .tree import PERIOD_US, Tree, quota_us, whole_pages
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import ClassVar
-
-    from .counters import Source
 
 _MEMORY_FILES = ("memory.current", "memory.swap.current", "memory.peak", "memory.max", "memory.low")
 

@@ -22,10 +22,7 @@ from ..forks import after_fork, no_fork
 from ..posix import descriptors, files, owner, polling
 from ..posix.descriptors import Descriptor
 from . import programs, spare_watchdog
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .cgroup import Cgroup
+from .cgroup import Cgroup
 
 # It goes into the background so as not to be our child: os.wait() and tree killers pass it by.
 # A new job may have taken a dead one's name, so it enters each group and then checks the inode.

@@ -11,21 +11,17 @@ import time
 
 assert sys.platform == "linux"
 
-from ..._values.records import MemoryUsage
+from subprocess import Popen
+from typing import Any
+
+from ..._values.records import MemoryUsage, ProcessUsage
 from ..common import attempts, descendants, memory_is_held, unsupported
 from ..posix import commands, group, signals, spawning
 from ..posix.group import others
+from ..posix.plans import Call
+from ..protocol import Guard, NewGroup, Report
 from . import marks, procfs, tasks, watchdog
 from .census import Census
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from subprocess import Popen
-    from typing import Any
-
-    from ..._values.records import ProcessUsage
-    from ..posix.plans import Call
-    from ..protocol import Guard, NewGroup, Report
 
 _LEAST_PAUSE, _LONGEST_PAUSE = 0.01, 0.1
 _FASTEST_GROWTH = 2 << 30  # Bytes a second, by which the next check is timed.

@@ -8,21 +8,17 @@ import sys
 
 assert sys.platform != "win32"
 
+from collections.abc import Callable
+from subprocess import Popen
+from typing import Any
+
+from ..._values.errors import UnsupportedError
+from ..._values.result import Reason
 from ..common import CORE, no_such_job, unsupported
+from ..protocol import Assign, Group, NewGroup
 from .port import port as port
 from .process_groups import ProcessGroups
 from .pump import Pump
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from multiprocessing.process import BaseProcess
-    from subprocess import Popen
-    from typing import Any
-
-    from ..._values.annotations import Reason
-    from ..._values.errors import UnsupportedError
-    from ..protocol import Assign, Group, NewGroup
 
 MAX_MEMORY = 2**63 - 1
 MAX_WORKERS = sys.maxsize
@@ -76,7 +72,7 @@ def start_for_asyncio(
     return start(options)
 
 
-def start_worker(method: str, process: BaseProcess, assign: Assign) -> Any:
+def start_worker(method: str, process: Any, assign: Assign) -> Any:
     from . import workers
 
     return workers.start(method, process, lambda pid: assign(pid, children=False))

@@ -9,11 +9,9 @@ import weakref
 
 assert sys.platform != "win32"
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from resource import struct_rusage
-    from typing import Any
+from collections.abc import Callable
+from resource import struct_rusage
+from typing import Any
 
 
 def report_usage(process: Any, report: Callable[[int, struct_rusage], None]) -> None:

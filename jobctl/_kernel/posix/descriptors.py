@@ -18,12 +18,10 @@ import weakref
 
 assert sys.platform != "win32"
 
+from typing import Any
+
 from ..forks import after_fork, no_fork
 from ..threads import are_green
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 # Linux lets an open file name the signal for its O_ASYNC events. Naming the default one changes
 # nothing, and is a mark that is quick to read and tells even two eventfds apart.

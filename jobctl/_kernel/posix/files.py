@@ -7,14 +7,12 @@ import sys
 
 assert sys.platform != "win32"
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from .reserve import with_file
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 _CHUNK = 1 << 14
 

@@ -13,20 +13,17 @@ from collections import deque
 
 assert sys.platform != "win32"
 
+from collections.abc import Callable
+from subprocess import Popen
+from typing import Any, Final, Self, TypeVar
+
 from ..._values.records import IoUsage, MemoryUsage
 from ..common import attempts, new_key, unsupported
+from ..protocol import NewGroup, Report
 from ..threads import shielded
 from . import reserve
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from subprocess import Popen
-    from typing import Any, Final, Self, TypeVar
-
-    from ..protocol import NewGroup, Report
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 _STOP_SECONDS = 2
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from ..._values.accounting import BLANK, Accounting
+from collections.abc import Callable
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from ..._values.accounting import Figures
+from ..._values.accounting import BLANK, Accounting, Figures
 
 
 class Meter:

@@ -9,12 +9,10 @@ import sys
 
 assert sys.platform != "win32"
 
+from collections.abc import Callable
+
 from .. import forks, threads
 from . import files
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 _SMALL_BYTES = 128 << 20  # Forking this much takes about as long as starting an interpreter.
 _OUR_OWN = {"jobctl", "_thread", "asyncio", "concurrent", "logging", "random", "threading"}

@@ -11,10 +11,8 @@ import sys
 
 assert sys.platform != "win32"
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any
+from collections.abc import Iterable
+from typing import Any
 
 IDENTITY_OPTIONS = ("extra_groups", "group", "user")
 PROGRAM_OPTIONS = ("env", "executable", "shell")

@@ -7,13 +7,11 @@ import sys
 
 assert sys.platform != "win32"
 
+from collections.abc import Callable
+
 from ..forks import after_fork, no_fork
 from . import descriptors, polling
 from .descriptors import Descriptor
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 _LONGEST_WAIT = 1  # Nothing can wake the thread once the host has closed its pipe.
 

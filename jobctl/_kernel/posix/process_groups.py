@@ -13,17 +13,14 @@ import weakref
 
 assert sys.platform != "win32"
 
+from subprocess import Popen
+from typing import Any
+
 from ..._values.records import MemoryUsage, ProcessUsage
 from ..common import attempts, no_such_process
+from ..protocol import Guard, NewGroup, Report
 from . import commands, signals, spawning, watchdog
 from .group import Controls, Group, others
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from subprocess import Popen
-    from typing import Any
-
-    from ..protocol import Guard, NewGroup, Report
 
 _CHECK_SECONDS = 0.1
 _ZOMBIE_SECONDS = 0.5  # After SIGKILL, what still answers is dead and waiting to be reaped.

@@ -10,16 +10,13 @@ from subprocess import PIPE
 
 assert sys.platform != "win32"
 
+from subprocess import Popen
+from typing import Any
+
+from ..protocol import Chunk
 from . import descriptors, exits, polling
 from .descriptors import Descriptor
 from .files import named
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from subprocess import Popen
-    from typing import Any
-
-    from ..protocol import Chunk
 
 _CHUNK = 1 << 16
 _LARGEST_PIPE = 1 << 20  # Unless `pipesize` or a privileged command asks for more.

@@ -14,16 +14,14 @@ import sys
 
 assert sys.platform != "win32"
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from ..forks import no_fork
 from ..threads import shielded
 from .descriptors import Descriptor
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 SHORTAGE = (errno.EMFILE, errno.ENFILE)
 

@@ -17,18 +17,15 @@ import sys
 
 assert sys.platform != "win32"
 
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
 from ..._values.records import Record
 from .. import forks, masks, threads
 from ..common import close_pipes
+from ..protocol import Guard
 from . import descriptors, files, owner, plans, polling, reserve, trampoline
 from .descriptors import Descriptor
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
-    from typing import Any
-
-    from ..protocol import Guard
 
 _NEEDED_TO_START = ("LD_LIBRARY_PATH",)
 

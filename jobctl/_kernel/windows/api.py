@@ -9,12 +9,10 @@ from ctypes.wintypes import BOOL, BOOLEAN, DWORD, HANDLE, LONG, LPCWSTR, UINT, U
 
 assert sys.platform == "win32"
 
-from ._constants import WAIT_FAILED
+from collections.abc import Callable
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+from ._constants import WAIT_FAILED
 
 # Our own instances, so that no other library's prototypes can clash with ours.
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)

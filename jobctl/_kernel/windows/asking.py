@@ -10,13 +10,11 @@ import sys
 
 assert sys.platform == "win32"
 
+from collections.abc import Iterator
+
 from ..common import descendants, unsupported
 from . import _constants as c
 from . import api, processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 _TERMINATED_EXIT_CODE = 1  # As Popen.terminate() gives.
 

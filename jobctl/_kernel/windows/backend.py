@@ -7,6 +7,12 @@ import sys
 
 assert sys.platform == "win32"
 
+from collections.abc import Callable
+from subprocess import Popen
+from typing import Any
+
+from ..._values.result import Reason
+from ..protocol import Assign
 from . import _constants as c
 from .group import create_group as create_group
 from .group import open_group as open_group
@@ -15,16 +21,6 @@ from .host import processor_count as processor_count
 from .names import list_names as list_names
 from .port import port as port
 from .pump import Pump
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from multiprocessing.process import BaseProcess
-    from subprocess import Popen
-    from typing import Any
-
-    from ..._values.annotations import Reason
-    from ..protocol import Assign
 
 MAX_MEMORY = ctypes.c_size_t(-1).value
 MAX_WORKERS = 61  # ProcessPoolExecutor refuses more.
@@ -57,7 +53,7 @@ def start_for_asyncio(
     return start_with_pipes(start, options)
 
 
-def start_worker(method: str, process: BaseProcess, assign: Assign) -> Any:
+def start_worker(method: str, process: Any, assign: Assign) -> Any:
     from multiprocessing import popen_spawn_win32
 
     from .workers import spawn_worker

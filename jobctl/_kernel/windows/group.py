@@ -11,8 +11,13 @@ import weakref
 
 assert sys.platform == "win32"
 
+from subprocess import Popen
+from typing import Any, Final
+
 from ..._values.errors import UnsupportedError
+from ..._values.records import IoUsage, MemoryUsage, ProcessUsage
 from ..common import attempts, name_is_taken, new_key, no_such_job
+from ..protocol import Guard, NewGroup, Report
 from ..threads import shielded
 from . import _constants as c
 from . import api, asking, images, information, joining, launcher, processes, usage
@@ -21,14 +26,6 @@ from .mutex import Mutex
 from .notes import Notes
 from .reports import Reporter
 from .suspension import Suspension
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from subprocess import Popen
-    from typing import Any, Final
-
-    from ..._values.records import IoUsage, MemoryUsage, ProcessUsage
-    from ..protocol import Guard, NewGroup, Report
 
 KILLED_EXIT_CODE = 137  # What a shell reports for SIGKILL, and what Hadoop expects.
 _FOLLOW_SECONDS = 1

@@ -7,15 +7,13 @@ from ctypes import Structure, byref, c_size_t, c_uint32, sizeof
 
 assert sys.platform == "win32"
 
+from typing import TypeVar
+
 from . import _constants as c
 from . import _structs as s
 from . import api
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import TypeVar
-
-    Info = TypeVar("Info", bound=Structure)
+Info = TypeVar("Info", bound=Structure)
 
 _CLASSES: dict[type[Structure], int] = {
     s.JOBOBJECT_BASIC_ACCOUNTING_INFORMATION: c.JobObjectBasicAccountingInformation,

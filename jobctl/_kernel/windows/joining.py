@@ -9,25 +9,23 @@ import threading
 
 assert sys.platform == "win32"
 
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
 from ..common import attempts, close_pipes, job_is_full, no_such_process
 from . import _constants as c
 from . import api, asking, images, information, launcher, processes
+from .limits import Controls
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any, Protocol
 
-    from .limits import Controls
+class Group(Protocol):
+    handle: int
+    controls: Controls
+    has_grace: bool
 
-    class Group(Protocol):
-        handle: int
-        controls: Controls
-        has_grace: bool
-
-        def lineage(self) -> Sequence[Group]: ...
-        def keep_name_in(self, pids: list[int]) -> None: ...
-        def doubt_containment(self) -> None: ...
+    def lineage(self) -> Sequence[Group]: ...
+    def keep_name_in(self, pids: list[int]) -> None: ...
+    def doubt_containment(self) -> None: ...
 
 
 _RIGHTS = c.PROCESS_SET_QUOTA | c.PROCESS_TERMINATE | c.SYNCHRONIZE

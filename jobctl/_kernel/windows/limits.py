@@ -12,10 +12,7 @@ from ..common import format_bytes, memory_is_held, unsupported
 from . import _constants as c
 from . import _structs as s
 from . import api, host, information, launcher, placement, processes, rates, usage
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .notes import Notes
+from .notes import Notes
 
 _PAGE = 4096
 _CAP = c.JOB_OBJECT_CPU_RATE_CONTROL_ENABLE | c.JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP

@@ -7,12 +7,10 @@ import sys
 
 assert sys.platform == "win32"
 
+from collections.abc import Iterator
+
 from . import _constants as c
 from . import api
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 
 class Mutex:

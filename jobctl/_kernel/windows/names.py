@@ -10,15 +10,13 @@ from ctypes import byref, sizeof
 
 assert sys.platform == "win32"
 
+from collections.abc import Iterator
+
 from ..threads import shielded
 from . import _constants as c
 from . import _structs as s
 from . import api
 from .group import RIGHTS
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 _MOST_PASSES = 8
 

@@ -8,10 +8,7 @@ that exceeded any of them exceeded that one.
 from __future__ import annotations
 
 from collections import deque
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
+from collections.abc import Sequence
 
 _COPY_SECONDS = 2  # Copies are posted together, but the port's reader may be held up between two.
 _REMEMBERED = 1024

@@ -11,12 +11,9 @@ from subprocess import PIPE
 assert sys.platform == "win32"
 
 from asyncio import windows_utils
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from subprocess import Popen
-    from typing import Any
+from collections.abc import Callable
+from subprocess import Popen
+from typing import Any
 
 
 def start_with_pipes(

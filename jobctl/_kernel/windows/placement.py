@@ -8,13 +8,11 @@ from ctypes import byref, c_size_t
 
 assert sys.platform == "win32"
 
+from collections.abc import Callable
+
 from ..common import unsupported
 from . import _constants as c
 from . import api, information, processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 PRIORITY_CLASSES = {
     "idle": c.IDLE_PRIORITY_CLASS,

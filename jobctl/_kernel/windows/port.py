@@ -12,16 +12,14 @@ from collections import deque
 
 assert sys.platform == "win32"
 
+from collections.abc import Callable
+
 from ..common import new_key
 from . import _constants as c
 from . import _structs as s
 from . import api, information
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    Message = tuple[int, int, float]  # Its id, a pid, and when it was taken from the port.
+Message = tuple[int, int, float]  # Its id, a pid, and when it was taken from the port.
 
 _OURS = 0  # The key of what we post ourselves.
 _BATCH = 256

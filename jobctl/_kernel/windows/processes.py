@@ -8,14 +8,12 @@ from ctypes import byref, c_int32, c_uint32, c_uint64, c_void_p, create_unicode_
 
 assert sys.platform == "win32"
 
+from collections.abc import Iterable, Iterator
+
 from ..common import descendants, no_such_process
 from . import _constants as c
 from . import _structs as s
 from . import api
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
 
 
 def open_process(pid: int, rights: int) -> int:

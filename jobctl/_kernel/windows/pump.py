@@ -11,16 +11,13 @@ import threading
 
 assert sys.platform == "win32"
 
+from collections.abc import Callable
+from subprocess import Popen
+from typing import IO, Any
+
 from ..common import attempts
+from ..protocol import Chunk
 from . import api
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from subprocess import Popen
-    from typing import IO, Any
-
-    from ..protocol import Chunk
 
 _CHUNK = 1 << 16
 _BACKLOG = 16  # Chunks. A slow consumer slows the command, instead of filling our memory.

@@ -8,15 +8,11 @@ from collections import deque
 
 assert sys.platform == "win32"
 
+from ..protocol import Report
 from . import _constants as c
 from . import api, ooms, processes, usage
-from .port import port
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..protocol import Report
-    from .limits import Controls
-    from .port import Message
+from .limits import Controls
+from .port import Message, port
 
 
 class Reporter:

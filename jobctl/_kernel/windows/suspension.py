@@ -8,16 +8,13 @@ import sys
 
 assert sys.platform == "win32"
 
+from collections.abc import Callable
+
 from ..common import unsupported
 from . import _constants as c
 from . import _structs as s
 from . import api, information, processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from .notes import Notes
+from .notes import Notes
 
 _Freeze = s.JOBOBJECT_FREEZE_INFORMATION
 _EXIT_SECONDS = 1

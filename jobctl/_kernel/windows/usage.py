@@ -7,14 +7,12 @@ from ctypes import byref, c_size_t, sizeof
 
 assert sys.platform == "win32"
 
+from collections.abc import Callable, Sequence
+
 from ..._values.records import IoUsage, MemoryUsage, ProcessUsage
 from . import _constants as c
 from . import _structs as s
 from . import api, information, processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
 
 _Counters = s.PROCESS_MEMORY_COUNTERS_EX2
 _UNWRITTEN = c_size_t(-1).value
