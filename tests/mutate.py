@@ -16,13 +16,13 @@ ROOT = Path(__file__).resolve().parent.parent
 FAULTS = [
     (
         "a struct's offsets",
-        "windows/_structs.py",
+        "windows/structs.py",
         ('("ActiveProcessLimit", c_uint32)', '("ActiveProcessLimit", c_uint64)'),
         ("layout", "tests/layout"),
     ),
     (
         "a flag's value",
-        "windows/_constants.py",
+        "windows/constants.py",
         ("JOB_OBJECT_LIMIT_JOB_MEMORY = 0x200", "JOB_OBJECT_LIMIT_JOB_MEMORY = 0x100"),
         ("layout", "tests/layout"),
     ),
@@ -34,31 +34,31 @@ FAULTS = [
     ),
     (
         "Windows' unit of time",
-        "windows/meter.py",
+        "windows/accounting.py",
         ("_CPU = Layout(unit=100,", "_CPU = Layout(unit=1000,"),
         ("standin", "tests/kernel/test_windows_usage.py"),
     ),
     (
         "the kill on Windows",
-        "windows/group.py",
-        ("api.TerminateJobObject(self.handle, KILLED_EXIT_CODE)", "pass"),
+        "windows/job_object.py",
+        ("kernel32.TerminateJobObject(self.handle, KILLED_EXIT_CODE)", "pass"),
         ("wine", "tests/core/test_job.py"),
     ),
     (
         "Linux's unit of CPU quota",
-        "linux/tree.py",
+        "cgroups/limits.py",
         ("nanocores * PERIOD_US // CORE", "nanocores * PERIOD_US * 10 // CORE"),
         ("native", "tests/core/test_enforcement.py"),
     ),
     (
         "the cap on swap",
-        "linux/v2.py",
+        "cgroups/v2.py",
         ('"max" if size is None else 0', '"max"'),
         ("guest-v2", "tests/core/test_enforcement.py::test_swap_is_no_way_round_the_limit"),
     ),
     (
         "the kill on Linux",
-        "linux/tree.py",
+        "cgroups/limits.py",
         ("signal.SIGKILL", "signal.SIGCONT"),
         ("guest-v1", "tests/core/test_job.py::test_kill_ends_child_and_grandchild"),
     ),

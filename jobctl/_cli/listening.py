@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from .. import Job
 from ..monitor import statistics
-from ..monitor._endpoint import make_app
+from ..monitor._statistics import make_app
 from ..monitor._threads import Worker, signal_mask, users_mask
 from ..scheduler import Isolator
 from .server import Server

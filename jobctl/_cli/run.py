@@ -13,7 +13,7 @@ import warnings
 
 from .. import Job, Quantity, Resources
 from ..monitor import Recording
-from ..scheduler._block_limits import BlockLimits
+from ..scheduler._manifest.block_limits import BlockLimits
 from . import console, program, signals, summary
 from .arguments import Once, Parser, controls, count, seconds
 from .wrapper import DEFAULT_GRACE_SECONDS, Relay
@@ -107,7 +107,7 @@ def _svg_file(path: str) -> str:
 def _load_block(options: argparse.Namespace) -> BlockLimits | None:
     if options.file is None:
         return None
-    from ..scheduler._blocks import choose_block
+    from ..scheduler._manifest.blocks import choose_block
     from ..scheduler._manifest.documents import read_argument
 
     file, flags = read_argument(options.file), _limit_flags(options)

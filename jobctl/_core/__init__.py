@@ -1,1 +1,1 @@
-"""Jobs, runs, events and pools: written once, for any kernel."""
+"""A job's state, limits and events: written once, for any kernel."""

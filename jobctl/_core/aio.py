@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from .._kernel.threads import Step
+from .._runtime.steps import Step
 from .state import JobState
 from .waiting import Waiter
 

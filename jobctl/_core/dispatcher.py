@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable
 
 from .._kernel import system
-from .._kernel.forks import after_fork, no_fork
-from .._kernel.threads import Step, current_step
+from .._runtime.locks import after_fork, no_fork
+from .._runtime.steps import Step, current_step
 from .guards import exiting
 
 _RETRY_SECONDS = 0.005

@@ -7,7 +7,7 @@ import threading
 import warnings
 from types import FrameType
 
-from .._kernel.threads import in_caller
+from .._runtime.steps import in_caller
 from .._values.errors import UnenforcedLimitWarning
 
 exiting = threading.Event()

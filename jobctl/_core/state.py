@@ -17,16 +17,16 @@ from typing import Any, NoReturn, TypeVar
 
 from .._kernel import system
 from .._kernel.common import attempts
-from .._kernel.forks import after_fork, no_fork
 from .._kernel.protocol import Group
-from .._kernel.threads import current_step, shielded
+from .._runtime.locks import after_fork, no_fork
+from .._runtime.steps import current_step, shielded
 from .._values.records import Limits, MemoryUsage
 from .dispatcher import dispatcher
-from .grace import Grace
+from .events import Listener, Tracker
+from .graceful_stop import Grace
 from .guards import stop_if_exiting, warn_unenforced
-from .limiter import Limiter
+from .limits import Limiter
 from .settings import NewGroup, Role, Settings
-from .tracker import Listener, Tracker
 from .verdict import Outcome
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
-from .._kernel.threads import Bell
+from .._runtime.steps import Bell
 from .state import JobState
 
 
@@ -59,7 +59,7 @@ class Waiter:
         return max(min(self._deadline - time.monotonic(), longest), 0)
 
 
-def wait(job: JobState, timeout: float) -> bool:
+def wait_until_empty(job: JobState, timeout: float) -> bool:
     bell = Bell()
     with Waiter(job, timeout, bell.ring) as waiter:
         while not waiter.is_empty():

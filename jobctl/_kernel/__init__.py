@@ -21,15 +21,15 @@ class _NoSystem:
 
 if sys.platform == "win32":
     from .windows import backend
-    from .windows.meter import Meter
+    from .windows.accounting import Meter
 elif sys.platform == "linux":
-    from .linux import backend
-    from .linux.meter import Meter
+    from . import linux as backend
+    from .cgroups.accounting import Meter
 else:
-    from .posix.meter import Meter
+    from .proctree.accounting import Meter
 
     if hasattr(os, "fork"):
-        from .posix import backend
+        from . import other_unix as backend
     else:
         backend = cast(Any, _NoSystem())
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from subprocess import Popen
 from typing import Any
 
+from .._runtime.locks import no_fork
 from .._values.errors import UnsupportedError
 from .._values.quantity import from_nanos
-from .forks import no_fork
 
 CORE = 10**9
 

@@ -1,10 +1,9 @@
 """See what a job or a block of code uses, and learn what to request for it."""
 
-from ._endpoint import statistics_app
 from ._magic import load_ipython_extension as load_ipython_extension
 from ._recorder import record
 from ._recording import Recording
-from ._statistics import statistics
+from ._statistics import statistics, statistics_app
 
 __all__ = ["Recording", "record", "statistics", "statistics_app"]
 

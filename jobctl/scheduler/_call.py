@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
 from .. import CallResult, Job, LimitExceededError, RunResult, call
-from .._core.pickling import PickledCall
+from .._run.pickling import PickledCall
 from ._node import Plan
 from ._task import Owner, Task
 

@@ -67,11 +67,11 @@ def test_with_no_cgroup_it_tells_watched_from_enforced():
 SABOTAGE = {
     "cpu_limit": "tree.set_cpu = nothing",
     "memory_limit": "tree.set_memory = nothing",
-    "oom_verdict": "group.Group.reports = lambda _, promptly: []",
+    "oom_verdict": "job.CgroupJob.reports = lambda _, promptly: []",
     "pid_limit": "tree.set_max_pids = nothing",
     "accounting": "jobctl.Job.query_accounting = lambda _: jobctl.Accounting()",
-    "suspend": "group.Group.suspend = nothing",
-    "grandchild_kill": "group.Group.kill = lambda *_: []",
+    "suspend": "job.CgroupJob.suspend = nothing",
+    "grandchild_kill": "job.CgroupJob.kill = lambda *_: []",
     "owner_death": "watchdog.Order.__init__ = nothing",
 }
 
@@ -82,8 +82,9 @@ def test_each_check_fails_once_its_enforcement_is_taken_away(check, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         textwrap.dedent(f"""
             import jobctl
-            from jobctl._kernel.linux import group, registry, watchdog
-            tree, nothing = registry.tree_class(), lambda *_: None
+            from jobctl._kernel.cgroups import job, registry
+            from jobctl._kernel.unix import watchdog
+            tree, nothing = registry.controls_class(), lambda *_: None
             {SABOTAGE[check]}
         """)
     )

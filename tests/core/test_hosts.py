@@ -155,7 +155,7 @@ def test_under_eventlet_the_number_of_a_descriptor_that_jobctl_closed_can_be_wai
     code = """if True:
         import eventlet; eventlet.monkey_patch()
         import os, select, time, jobctl
-        from jobctl._kernel.posix import descriptors, port
+        from jobctl._kernel.unix import descriptors, port
         with jobctl.Job():
             reader, writer = descriptors.pipe()
             port.port().watch(reader, 0)

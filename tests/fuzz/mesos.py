@@ -19,7 +19,7 @@ import yaml
 
 with atheris.instrument_imports(include=["jobctl"]):
     from jobctl.scheduler import Scheduler, load_manifest
-    from jobctl.scheduler._blocks import choose_block
+    from jobctl.scheduler._manifest.blocks import choose_block
     from jobctl.scheduler._manifest.documents import read_file
     from jobctl.scheduler._mesos import parse_resources
 

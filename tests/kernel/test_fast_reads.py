@@ -14,7 +14,7 @@ import jobctl
 from tests.lane import has, needs
 
 if has("linux"):
-    from jobctl._kernel.linux import counters, meter, v1, v2
+    from jobctl._kernel.cgroups import accounting, v1, v2
 
 
 def numbers(count, bits):
@@ -38,11 +38,11 @@ def read_files(kind, folder, texts):
         (folder / name).write_text(text)
     group = types.SimpleNamespace(file=lambda name: f"{folder}/{name}", has=texts.__contains__)
     tree = types.SimpleNamespace(home=group, groups={"cpuacct": group}, controller=lambda _: group)
-    source = counters.Counters(lambda: kind.memory_counters(tree), kind.time_units)
+    source = accounting.Counters(lambda: kind.memory_counters(tree), kind.time_units)
     source.open(kind.cpu_counters(tree))
     source.wants_memory = True
     source.repair(lambda: None)
-    reader = meter.Meter()
+    reader = accounting.Meter()
     reader._closed = False
     reader._connect_meter(source)
     try:
@@ -66,7 +66,7 @@ def test_on_cgroup_v2(tmp_path_factory, values, newer_lines):
     }
     charged = current + max(swap - cached, 0)
     check(
-        read_files(v2.TreeV2, tmp_path_factory.getbasetemp(), texts),
+        read_files(v2.V2Controls, tmp_path_factory.getbasetemp(), texts),
         user * 1000,
         system * 1000,
         periods=periods,
@@ -88,26 +88,24 @@ def test_on_cgroup_v1_with_no_cpu_controller(tmp_path_factory, values):
         "memory.max_usage_in_bytes": f"{peak}\n",
     }
     system = min(ticks * 10**9 // os.sysconf("SC_CLK_TCK"), total)
-    sample = read_files(v1.TreeV1, tmp_path_factory.getbasetemp(), texts)
+    sample = read_files(v1.V1Controls, tmp_path_factory.getbasetemp(), texts)
     check(sample, total - system, system, charged_bytes=charged, peak_bytes=peak)
 
 
 @needs("windows")
 @given(numbers(4, 63), numbers(4, 32), numbers(2, 64))
 def test_on_windows(times, counts, memory):
-    from jobctl._kernel.windows import _structs
+    from jobctl._kernel.windows import structs
 
     raw = struct.pack("<4q4I", *times, *counts)
-    info = _structs.JOBOBJECT_BASIC_ACCOUNTING_INFORMATION.from_buffer_copy(raw)
-    usage = _structs.JOBOBJECT_MEMORY_USAGE_INFORMATION.from_buffer_copy(
-        struct.pack("<2Q", *memory)
-    )
+    info = structs.JOBOBJECT_BASIC_ACCOUNTING_INFORMATION.from_buffer_copy(raw)
+    usage = structs.JOBOBJECT_MEMORY_USAGE_INFORMATION.from_buffer_copy(struct.pack("<2Q", *memory))
     answers = [bytes(usage), raw]
 
     def query(handle, kind, buffer, size, _):
         return ctypes.memmove(buffer, answers[0], len(answers.pop(0)))
 
-    with jobctl.Job() as job, mock.patch("jobctl._kernel.windows.meter._query", query):
+    with jobctl.Job() as job, mock.patch("jobctl._kernel.windows.accounting._query", query):
         sample = job.query_accounting(jobctl.Accounting(memory=True))
     peak = usage.PeakJobMemoryUsed
     check(

@@ -280,8 +280,8 @@ def test_a_member_whose_main_thread_has_exited_is_killed(job):
 
 
 def test_a_kill_by_signals_forbids_forks_only_after_the_first_members(name, monkeypatch):
-    monkeypatch.setattr("jobctl._kernel.linux.v2.TreeV2._kill_at_once", lambda _: False)
-    monkeypatch.setattr("jobctl._kernel.linux.tree._KILLED_FIRST", 1)
+    monkeypatch.setattr("jobctl._kernel.cgroups.v2.V2Controls._kill_at_once", lambda _: False)
+    monkeypatch.setattr("jobctl._kernel.cgroups.limits._KILLED_FIRST", 1)
     real, seen = os.kill, []
     with jobctl.Job(name=name) as job:
         job.popen(SLEEP)

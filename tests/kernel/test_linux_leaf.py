@@ -72,9 +72,9 @@ def test_a_copied_limit_does_not_keep_the_owners_children_out_of_its_jobs():
 
 @pytest.mark.parametrize("way", ["popen", "assign"])
 def test_a_process_joins_although_a_job_nests_at_the_last_moment(job, outsider, monkeypatch, way):
-    from jobctl._kernel.linux import leaf
+    from jobctl._kernel.cgroups import v2
 
-    first, real = job.popen(SLEEP), leaf.member_dir
+    first, real = job.popen(SLEEP), v2.member_dir
     home = group_of(first.pid)
 
     def overtaken(group):
@@ -82,7 +82,7 @@ def test_a_process_joins_although_a_job_nests_at_the_last_moment(job, outsider, 
             nest_in(home)
         return answer
 
-    monkeypatch.setattr(leaf, "member_dir", overtaken)
+    monkeypatch.setattr(v2, "member_dir", overtaken)
     if way == "popen":
         second = job.popen(iter(SLEEP))
     else:

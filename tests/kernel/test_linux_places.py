@@ -5,7 +5,7 @@ import pytest
 from tests.lane import has, needs
 
 if has("linux"):
-    from jobctl._kernel.linux import cures, delegation, hierarchy, systemd, v2
+    from jobctl._kernel.cgroups import delegation, diagnosis, hierarchy, systemd, v2
 
 pytestmark = needs("linux", "not guest")
 
@@ -80,7 +80,7 @@ def test_a_missing_controller_is_traced_to_whoever_withholds_it(
         path = f"/{'/'.join(folder.relative_to(tmp_path).parts)}"
         has_cpu = last_with_cpu and hierarchy.is_within(last_with_cpu, path)
         (folder / "cgroup.controllers").write_text("cpu memory" if has_cpu else "memory")
-    assert cure in str(cures.missing_controller("cap CPU", "cpu", str(group)))
+    assert cure in str(diagnosis.missing_controller("cap CPU", "cpu", str(group)))
 
 
 def test_io_through_a_stacked_device_is_counted_once():

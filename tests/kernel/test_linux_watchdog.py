@@ -13,7 +13,7 @@ pytestmark = needs("linux", "jobs")
 
 OWNER = """
     import sys, time, jobctl
-    from jobctl._kernel.linux import programs
+    from jobctl._kernel.unix import programs
     programs.SHELL = sys.argv[1]
     job = jobctl.Job(best_effort=True)
     print(job.popen(sys.argv[2:]).pid, flush=True)
@@ -50,7 +50,7 @@ def test_with_no_shell_a_watched_tree_still_ends_with_its_owner(outsider):
 def test_a_frozen_application_with_no_shell_is_told_what_to_install():
     code = """
         import sys, jobctl
-        from jobctl._kernel.linux import programs
+        from jobctl._kernel.unix import programs
         programs.SHELL, sys.frozen = "/no/shell", True
         try:
             jobctl.Job()

@@ -43,7 +43,7 @@ def test_a_job_with_only_a_console_host_left_is_empty(job):
 def test_a_console_host_that_is_leaving_does_not_fill_the_job(job, monkeypatch):
     host = leave_a_console_host(job)
     job.set_pid_limit(1)
-    monkeypatch.setattr("jobctl._kernel.windows.joining._LEAVING_SECONDS", PATIENCE)
+    monkeypatch.setattr("jobctl._kernel.windows.assign._LEAVING_SECONDS", PATIENCE)
     threading.Timer(0.3, host.kill).start()
     assert job.popen(SLEEP).pid in job.pids()
 
@@ -52,7 +52,7 @@ def in_venv(launcher, code):
     if has("standin"):  # The probe is isolated, so it has to be told to load the stand-in.
         load = f"import _ctypes; _ctypes.LoadLibrary({os.environ['JOBCTL_STANDIN']!r})"
         patch = f"launcher._PROBE = {load!r} + launcher._PROBE"
-        code = f"from jobctl._kernel.windows import launcher; {patch}\n{code}"
+        code = f"from jobctl._kernel.windows.quirks import launchers as launcher; {patch}\n{code}"
     return [str(launcher), "-c", f"import jobctl\n{code}"]
 
 
@@ -158,7 +158,7 @@ def test_a_kill_waits_for_victims_that_an_oom_has_taken_off_the_list(standin):
 
 
 def test_a_job_that_is_being_torn_down_is_not_a_nesting_conflict(standin, job, monkeypatch):
-    monkeypatch.setattr("jobctl._kernel.windows.joining._LEAVING_SECONDS", PATIENCE)
+    monkeypatch.setattr("jobctl._kernel.windows.assign._LEAVING_SECONDS", PATIENCE)
     standin.fail("AssignProcessToJobObject", 5, times=3)
     assert job.run(exits(3)).returncode == 3
 

@@ -67,6 +67,6 @@ def test_figures_that_the_kernel_does_not_keep_are_none(job):
 
 @needs("windows")
 def test_a_list_of_members_longer_than_the_first_buffer_is_whole(job, monkeypatch):
-    monkeypatch.setattr("jobctl._kernel.windows.information._FIRST_SLOTS", 1)
+    monkeypatch.setattr("jobctl._kernel.windows.kernel32._FIRST_SLOTS", 1)
     started = [job.popen(SLEEP).pid for _ in range(5)]
     assert set(started) <= set(job.pids())

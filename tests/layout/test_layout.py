@@ -51,11 +51,11 @@ def load(module, bits):
 
 
 def structs(bits):
-    return {name: cls for name, cls in load("_structs", bits).items() if hasattr(cls, "_fields_")}
+    return {name: cls for name, cls in load("structs", bits).items() if hasattr(cls, "_fields_")}
 
 
 def constants():
-    return {name: value for name, value in load("_constants", 64).items() if name[0].isupper()}
+    return {name: value for name, value in load("constants", 64).items() if name[0].isupper()}
 
 
 def claims(bits):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import jobctl
-from jobctl._core import shorthand
+from jobctl._api import one_shot
 from jobctl.scheduler import _options
 from tests.lane import needs
 from tests.project.test_public_api import MODULES
@@ -62,5 +62,5 @@ def test_the_spelt_out_keywords_are_all_that_the_functions_take():
         return set(inspect.signature(function).parameters) - {"self", "args", "options"}
 
     taken = keywords(jobctl.Job) | keywords(jobctl.Job.run) | keywords(subprocess.Popen)
-    assert set(shorthand.JobRunEither.__annotations__) == taken
+    assert set(one_shot.JobRunEither.__annotations__) == taken
     assert set(_options.RunOptions.__annotations__) == taken - keywords(jobctl.Job)

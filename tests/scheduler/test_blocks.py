@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from jobctl import Resources
-from jobctl.scheduler._blocks import choose_block
+from jobctl.scheduler._manifest.blocks import choose_block
 from jobctl.scheduler._manifest.documents import read_file
 
 DATA = Path(__file__).parent.parent / "data"

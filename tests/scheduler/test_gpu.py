@@ -39,7 +39,7 @@ def library(tmp_path_factory):
 
 @pytest.fixture
 def nvml(library, monkeypatch):
-    monkeypatch.setattr("jobctl.scheduler._nvml.library_paths", lambda: [str(library)])
+    monkeypatch.setattr("jobctl.scheduler._isolator.nvml.library_paths", lambda: [str(library)])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     yield
     assert ctypes.c_int.in_dll(ctypes.CDLL(library), "open_count").value == 0
@@ -136,7 +136,9 @@ def test_with_no_device_it_offers_none_and_says_why(nvml, monkeypatch, variable,
 
 @needs("jobs")
 def test_with_no_driver_other_tasks_run_and_see_no_device(monkeypatch, tmp_path):
-    monkeypatch.setattr("jobctl.scheduler._nvml.library_paths", lambda: [str(tmp_path / "nvml")])
+    monkeypatch.setattr(
+        "jobctl.scheduler._isolator.nvml.library_paths", lambda: [str(tmp_path / "nvml")]
+    )
     with pytest.warns(RuntimeWarning, match="Is NVIDIA's driver installed"):
         node = Scheduler(isolation="cpu,gpu/nvidia")
     with node:

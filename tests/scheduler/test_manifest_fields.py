@@ -8,7 +8,7 @@ import json
 
 import pytest
 
-from jobctl.scheduler._blocks import choose_block
+from jobctl.scheduler._manifest.blocks import choose_block
 from jobctl.scheduler._manifest.documents import read_file
 from jobctl.scheduler._manifest.objects import Objects
 from jobctl.scheduler._manifest.workloads import read_workloads

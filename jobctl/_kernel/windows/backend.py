@@ -13,14 +13,14 @@ from typing import Any
 
 from ..._values.result import Reason
 from ..protocol import Assign
-from . import _constants as c
-from .group import create_group as create_group
-from .group import open_group as open_group
-from .host import capacity as capacity
-from .host import processor_count as processor_count
+from . import constants as c
+from .job_object import create_group as create_group
+from .job_object import open_group as open_group
 from .names import list_names as list_names
 from .port import port as port
 from .pump import Pump
+from .system import capacity as capacity
+from .system import processor_count as processor_count
 
 MAX_MEMORY = ctypes.c_size_t(-1).value
 MAX_WORKERS = 61  # ProcessPoolExecutor refuses more.
@@ -56,7 +56,7 @@ def start_for_asyncio(
 def start_worker(method: str, process: Any, assign: Assign) -> Any:
     from multiprocessing import popen_spawn_win32
 
-    from .workers import spawn_worker
+    from ..._pools.windows_workers import spawn_worker
 
     # With its children: after set_executable(), the worker may be a launcher's child.
     return spawn_worker(popen_spawn_win32.Popen, process, lambda pid: assign(pid, children=True))

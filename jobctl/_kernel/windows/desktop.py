@@ -8,8 +8,8 @@ from ctypes.wintypes import BOOL, DWORD, HWND, LPARAM, UINT, WPARAM
 
 assert sys.platform == "win32"
 
-from . import _constants as c
-from . import api
+from . import constants as c
+from . import kernel32
 
 _user32 = ctypes.WinDLL("user32")
 _Visitor = ctypes.WINFUNCTYPE(BOOL, HWND, LPARAM)
@@ -25,7 +25,7 @@ def windows_of(pids: set[int]) -> dict[int, list[int]]:
     visible: dict[int, list[int]] = {}
     hidden: dict[int, list[int]] = {}
     # A console's window passes for that of a process on it. Closing ours would end the caller.
-    ours = api.GetConsoleWindow()
+    ours = kernel32.GetConsoleWindow()
 
     def visit(window: int, _: int) -> bool:
         pid = DWORD()

@@ -12,11 +12,11 @@ assert sys.platform == "win32"
 
 from collections.abc import Iterator
 
-from ..threads import shielded
-from . import _constants as c
-from . import _structs as s
-from . import api
-from .group import RIGHTS
+from ..._runtime.steps import shielded
+from . import constants as c
+from . import kernel32
+from . import structs as s
+from .job_object import RIGHTS
 
 _MOST_PASSES = 8
 
@@ -27,7 +27,7 @@ def list_names() -> list[str]:
 
 def _list_names() -> list[str]:
     session = ctypes.c_uint32()
-    api.ProcessIdToSessionId(os.getpid(), byref(session))
+    kernel32.ProcessIdToSessionId(os.getpid(), byref(session))
     if session.value == 0:  # For a service, the global directory is the local one.
         directories = {"": "\\BaseNamedObjects"}
     else:
@@ -42,7 +42,7 @@ def _list_names() -> list[str]:
 
 def _can_open(name: str) -> bool:
     try:
-        api.CloseHandle(api.OpenJobObjectW(RIGHTS, False, name))
+        kernel32.CloseHandle(kernel32.OpenJobObjectW(RIGHTS, False, name))
     except (FileNotFoundError, PermissionError):
         return False
     return True
@@ -65,16 +65,16 @@ def _entries(path: str) -> Iterator[tuple[str, str]]:
     name = s.UNICODE_STRING(2 * len(path), sizeof(text), ctypes.addressof(text))
     attributes = s.OBJECT_ATTRIBUTES(sizeof(s.OBJECT_ATTRIBUTES), None, ctypes.addressof(name))
     handle = ctypes.c_size_t()
-    api.NtOpenDirectoryObject(byref(handle), c.DIRECTORY_QUERY, byref(attributes))
+    kernel32.NtOpenDirectoryObject(byref(handle), c.DIRECTORY_QUERY, byref(attributes))
 
     buffer = ctypes.create_string_buffer(1 << 17)  # A name can take up to 64 KiB.
     entry = s.OBJECT_DIRECTORY_INFORMATION.from_buffer(buffer)
     position = ctypes.c_uint32()
-    with api.closing(handle.value) as directory:
+    with kernel32.closing(handle.value) as directory:
         while True:
             one_entry, restart = True, position.value == 0
             try:
-                api.NtQueryDirectoryObject(
+                kernel32.NtQueryDirectoryObject(
                     directory, buffer, sizeof(buffer), one_entry, restart, byref(position), None
                 )
             except OSError as error:

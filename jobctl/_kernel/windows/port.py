@@ -15,9 +15,9 @@ assert sys.platform == "win32"
 from collections.abc import Callable
 
 from ..common import new_key
-from . import _constants as c
-from . import _structs as s
-from . import api, information
+from . import constants as c
+from . import kernel32
+from . import structs as s
 
 Message = tuple[int, int, float]  # Its id, a pid, and when it was taken from the port.
 
@@ -28,7 +28,7 @@ _FLUSH_SECONDS = 10
 
 class Port:
     def __init__(self) -> None:
-        self._handle = api.CreateIoCompletionPort(api.INVALID_HANDLE_VALUE, None, 0, 1)
+        self._handle = kernel32.CreateIoCompletionPort(kernel32.INVALID_HANDLE_VALUE, None, 0, 1)
         self._inboxes: dict[int, deque[Message]] = {}
         self._markers: dict[int, threading.Event] = {}
 
@@ -40,7 +40,7 @@ class Port:
 
     def attach(self, job: int, key: int) -> deque[Message]:
         """Returns where the job's messages will be put."""
-        information.write(job, s.JOBOBJECT_ASSOCIATE_COMPLETION_PORT(key, self._handle))
+        kernel32.write(job, s.JOBOBJECT_ASSOCIATE_COMPLETION_PORT(key, self._handle))
         return self._inboxes.setdefault(key, deque())
 
     def forget(self, key: int) -> None:
@@ -52,10 +52,10 @@ class Port:
         milliseconds = c.INFINITE if timeout == math.inf else math.ceil(timeout * 1000)
         keys: set[int] = set()
         for _ in range(_BATCH):
-            if not api.GetQueuedCompletionStatus(self._handle, *outputs, milliseconds):
+            if not kernel32.GetQueuedCompletionStatus(self._handle, *outputs, milliseconds):
                 if (code := ctypes.get_last_error()) == c.WAIT_TIMEOUT or keys:
                     break
-                raise api.error("GetQueuedCompletionStatus", code)
+                raise kernel32.error("GetQueuedCompletionStatus", code)
             if key.value == _OURS:
                 if marker := self._markers.get(value.value):
                     marker.set()
@@ -66,18 +66,18 @@ class Port:
         return keys
 
     def wake(self) -> None:
-        api.PostQueuedCompletionStatus(self._handle, 0, _OURS, None)
+        kernel32.PostQueuedCompletionStatus(self._handle, 0, _OURS, None)
 
     def wake_for(self, key: int) -> None:
         """Have ``wait`` name a job. No message of Windows' has the id 0."""
-        api.PostQueuedCompletionStatus(self._handle, 0, key, None)
+        kernel32.PostQueuedCompletionStatus(self._handle, 0, key, None)
 
     def flush(self, is_served: Callable[[], bool]) -> None:
         # The queue is in order and has one reader: when our marker is out, so is all before it.
         number = new_key()
         marker = self._markers[number] = threading.Event()
         try:
-            api.PostQueuedCompletionStatus(self._handle, 0, _OURS, number)
+            kernel32.PostQueuedCompletionStatus(self._handle, 0, _OURS, number)
             for _ in range(100 * _FLUSH_SECONDS):
                 if marker.wait(0.01) or not is_served():
                     break

@@ -11,22 +11,24 @@ assert sys.platform == "win32"
 from collections.abc import Iterable, Iterator
 
 from ..common import descendants, no_such_process
-from . import _constants as c
-from . import _structs as s
-from . import api
+from . import constants as c
+from . import kernel32
+from . import structs as s
 
 
 def open_process(pid: int, rights: int) -> int:
     """A handle that can be queried too. The caller closes it."""
     try:
         try:
-            return int(api.OpenProcess(rights | c.PROCESS_QUERY_INFORMATION, False, pid))
+            return int(kernel32.OpenProcess(rights | c.PROCESS_QUERY_INFORMATION, False, pid))
         except PermissionError:  # Elevated and protected processes grant only the limited right.
-            return int(api.OpenProcess(rights | c.PROCESS_QUERY_LIMITED_INFORMATION, False, pid))
+            return int(
+                kernel32.OpenProcess(rights | c.PROCESS_QUERY_LIMITED_INFORMATION, False, pid)
+            )
     except OSError as error:
         if error.winerror == c.ERROR_INVALID_PARAMETER:
             raise no_such_process(pid) from None
-        raise api.error(f"OpenProcess({pid})", error.winerror) from None
+        raise kernel32.error(f"OpenProcess({pid})", error.winerror) from None
 
 
 def members(job: int, pids: Iterable[int], rights: int = 0) -> Iterator[tuple[int, int | None]]:
@@ -39,14 +41,14 @@ def members(job: int, pids: Iterable[int], rights: int = 0) -> Iterator[tuple[in
         except PermissionError:
             yield pid, None
             continue
-        with api.closing(process):
+        with kernel32.closing(process):
             if is_in_job(process, job):  # The id may have been reused since it was listed.
                 yield pid, process
 
 
 def is_in_job(process: int, job: int | None) -> bool:
     answer = c_int32()
-    api.IsProcessInJob(process, job, byref(answer))
+    kernel32.IsProcessInJob(process, job, byref(answer))
     return bool(answer.value)
 
 
@@ -54,23 +56,25 @@ def leave_handle(process: int, handle: int, rights: int) -> None:
     """Keep an object, and so its name, for as long as a process lives."""
     with contextlib.suppress(PermissionError):  # It is exiting.
         copy = byref(c_void_p())
-        api.DuplicateHandle(api.CURRENT_PROCESS, handle, process, copy, rights, False, 0)
+        kernel32.DuplicateHandle(kernel32.CURRENT_PROCESS, handle, process, copy, rights, False, 0)
 
 
 def has_exited(process: int, timeout: float = 0) -> bool:
-    return bool(api.WaitForSingleObject(process, max(int(timeout * 1000), 0)) == c.WAIT_OBJECT_0)
+    return bool(
+        kernel32.WaitForSingleObject(process, max(int(timeout * 1000), 0)) == c.WAIT_OBJECT_0
+    )
 
 
 def times(process: int) -> tuple[int, int]:
     """When it was created and the CPU that it has used, both in units of 100 ns."""
     created, exited, kernel, user = c_uint64(), c_uint64(), c_uint64(), c_uint64()
-    api.GetProcessTimes(process, byref(created), byref(exited), byref(kernel), byref(user))
+    kernel32.GetProcessTimes(process, byref(created), byref(exited), byref(kernel), byref(user))
     return created.value, kernel.value + user.value
 
 
 def image_path(process: int) -> str:
     path = create_unicode_buffer(32768)
-    api.QueryFullProcessImageNameW(process, 0, path, byref(c_uint32(len(path))))
+    kernel32.QueryFullProcessImageNameW(process, 0, path, byref(c_uint32(len(path))))
     return str(path.value)
 
 
@@ -111,7 +115,7 @@ def launched_by(root: int) -> list[int]:
 def is_launcher(pid: int) -> bool:
     """py.exe, a virtual environment's python.exe, or a script that pip has installed."""
     try:
-        with api.closing(open_process(pid, 0)) as process:
+        with kernel32.closing(open_process(pid, 0)) as process:
             *_, folder, name = image_path(process).lower().split("\\")
     except (ProcessLookupError, PermissionError):
         return False
@@ -133,7 +137,7 @@ def family(root: int) -> dict[int, int]:
 
 def _birth(pid: int) -> int | None:
     try:
-        with api.closing(open_process(pid, 0)) as process:
+        with kernel32.closing(open_process(pid, 0)) as process:
             return times(process)[0]
     except (ProcessLookupError, PermissionError):
         return None
@@ -142,12 +146,12 @@ def _birth(pid: int) -> int | None:
 def _parents() -> dict[int, int]:
     parents = {}
     entry = s.PROCESSENTRY32W(dwSize=sizeof(s.PROCESSENTRY32W))
-    with api.closing(api.CreateToolhelp32Snapshot(c.TH32CS_SNAPPROCESS, 0)) as snapshot:
+    with kernel32.closing(kernel32.CreateToolhelp32Snapshot(c.TH32CS_SNAPPROCESS, 0)) as snapshot:
         try:
-            api.Process32FirstW(snapshot, byref(entry))
+            kernel32.Process32FirstW(snapshot, byref(entry))
             while True:
                 parents[entry.th32ProcessID] = entry.th32ParentProcessID
-                api.Process32NextW(snapshot, byref(entry))
+                kernel32.Process32NextW(snapshot, byref(entry))
         except OSError as error:
             if error.winerror != c.ERROR_NO_MORE_FILES:
                 raise

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from ..common import attempts
 from ..protocol import Chunk
-from . import api
+from . import kernel32
 
 _CHUNK = 1 << 16
 _BACKLOG = 16  # Chunks. A slow consumer slows the command, instead of filling our memory.
@@ -103,7 +103,7 @@ class Pump:
             with self._lock:
                 blocked = [pipe for pipe in self._pipes if not pipe.closed]
                 for pipe in blocked:
-                    api.CancelIoEx(msvcrt.get_osfhandle(pipe.fileno()), None)
+                    kernel32.CancelIoEx(msvcrt.get_osfhandle(pipe.fileno()), None)
             if not blocked:
                 break
 

@@ -11,10 +11,10 @@ assert sys.platform == "win32"
 from collections.abc import Callable
 
 from ..common import unsupported
-from . import _constants as c
-from . import _structs as s
-from . import api, information, processes
-from .notes import Notes
+from . import constants as c
+from . import kernel32, processes
+from . import structs as s
+from .shared_state import Notes
 
 _Freeze = s.JOBOBJECT_FREEZE_INFORMATION
 _EXIT_SECONDS = 1
@@ -43,15 +43,15 @@ class Suspension:
 
     def end(self) -> None:
         if self._notes.is_suspended_by_member:
-            self._resume_members(information.pids(self._job))
+            self._resume_members(kernel32.pids(self._job))
         elif self._is_frozen():
-            information.write(self._job, _Freeze(c.JOB_OBJECT_OPERATION_FREEZE, False))
+            kernel32.write(self._job, _Freeze(c.JOB_OBJECT_OPERATION_FREEZE, False))
             if self._is_frozen() and not self._notes.parent_is_suspended:
                 raise unsupported("resume the job", "Windows has kept it frozen.")
 
     def _is_frozen(self) -> bool | None:
         try:
-            return bool(information.query(self._job, _Freeze).Freeze)
+            return bool(kernel32.query(self._job, _Freeze).Freeze)
         except OSError as error:
             if error.winerror not in _REFUSALS:
                 raise
@@ -61,14 +61,14 @@ class Suspension:
         if self._is_frozen() is None:  # No other handle could tell that it needs thawing.
             return False
         try:
-            information.write(self._job, _Freeze(c.JOB_OBJECT_OPERATION_FREEZE, True))
+            kernel32.write(self._job, _Freeze(c.JOB_OBJECT_OPERATION_FREEZE, True))
         except OSError as error:
             if error.winerror not in _REFUSALS:
                 raise
             return False
         if not (is_frozen := bool(self._is_frozen())):
             with contextlib.suppress(OSError):  # In case it did freeze, and only does not say so.
-                information.write(self._job, _Freeze(c.JOB_OBJECT_OPERATION_FREEZE, False))
+                kernel32.write(self._job, _Freeze(c.JOB_OBJECT_OPERATION_FREEZE, False))
         return is_frozen
 
     def _suspend_members(self) -> None:
@@ -82,10 +82,10 @@ class Suspension:
         suspended: list[int] = []
         self._notes.is_suspended_by_member = True  # First, in case this process dies halfway.
         try:
-            while new := set(information.pids(self._job)) - seen:  # Until none is born meanwhile.
+            while new := set(kernel32.pids(self._job)) - seen:  # Until none is born meanwhile.
                 seen |= new
                 for pid in sorted(new):
-                    if self._apply(api.NtSuspendProcess, pid):
+                    if self._apply(kernel32.NtSuspendProcess, pid):
                         suspended.append(pid)
             if not self._notes.parent_nanocores:  # jobctl did not make it, so nobody keeps notes.
                 for _, process in processes.members(self._job, suspended, c.PROCESS_DUP_HANDLE):
@@ -99,7 +99,7 @@ class Suspension:
         failure = None
         for pid in pids:
             try:
-                self._apply(api.NtResumeProcess, pid)
+                self._apply(kernel32.NtResumeProcess, pid)
             except OSError as error:  # It must not keep the others suspended.
                 failure = error
         if failure:
@@ -114,7 +114,7 @@ class Suspension:
             process = processes.open_process(pid, c.PROCESS_SUSPEND_RESUME | c.SYNCHRONIZE)
         except ProcessLookupError:
             return False
-        with api.closing(process):
+        with kernel32.closing(process):
             if not processes.is_in_job(process, self._job):
                 return False
             try:

@@ -10,9 +10,9 @@ assert sys.platform == "win32"
 from collections.abc import Callable, Sequence
 
 from ..._values.records import IoUsage, MemoryUsage, ProcessUsage
-from . import _constants as c
-from . import _structs as s
-from . import api, information, processes
+from . import constants as c
+from . import kernel32, processes
+from . import structs as s
 
 _Counters = s.PROCESS_MEMORY_COUNTERS_EX2
 _UNWRITTEN = c_size_t(-1).value
@@ -25,9 +25,9 @@ def _memory_of(process: int | None) -> tuple[int | None, int | None, int | None]
     # Builds from before late 2023 know a shorter struct: they leave its tail alone, or refuse it.
     counters = _Counters(PrivateUsage=_UNWRITTEN, PrivateWorkingSetSize=_UNWRITTEN)
     try:
-        api.K32GetProcessMemoryInfo(process, byref(counters), sizeof(counters))
+        kernel32.K32GetProcessMemoryInfo(process, byref(counters), sizeof(counters))
     except OSError:
-        api.K32GetProcessMemoryInfo(
+        kernel32.K32GetProcessMemoryInfo(
             process, byref(counters), _Counters.PrivateWorkingSetSize.offset
         )
     private, private_resident = counters.PrivateUsage, counters.PrivateWorkingSetSize
@@ -47,17 +47,17 @@ def _total(figures: Sequence[int | None]) -> int | None:
 
 
 def _member_totals(job: int) -> list[int | None]:
-    rows = [_memory_of(process) for _, process in processes.members(job, information.pids(job))]
+    rows = [_memory_of(process) for _, process in processes.members(job, kernel32.pids(job))]
     return [_total([row[column] for row in rows]) for column in range(3)]
 
 
 def commit(job: int) -> int | None:
-    info = information.query_if_known(job, s.JOBOBJECT_MEMORY_USAGE_INFORMATION)
+    info = kernel32.query_if_known(job, s.JOBOBJECT_MEMORY_USAGE_INFORMATION)
     return _member_totals(job)[0] if info is None else int(info.JobMemory)
 
 
 def soft_limit(job: int) -> int | None:
-    info = information.query_if_known(job, s.JOBOBJECT_NOTIFICATION_LIMIT_INFORMATION)
+    info = kernel32.query_if_known(job, s.JOBOBJECT_NOTIFICATION_LIMIT_INFORMATION)
     if info is None or not info.LimitFlags & c.JOB_OBJECT_LIMIT_JOB_MEMORY:
         return None
     return int(info.JobMemoryLimit)
@@ -65,12 +65,12 @@ def soft_limit(job: int) -> int | None:
 
 def query_memory(job: int, possible_peak: Callable[[int], int]) -> MemoryUsage:
     charged, resident, private_resident = _member_totals(job)
-    if (whole := information.query_if_known(job, s.JOBOBJECT_MEMORY_USAGE_INFORMATION)) is not None:
+    if (whole := kernel32.query_if_known(job, s.JOBOBJECT_MEMORY_USAGE_INFORMATION)) is not None:
         charged = whole.JobMemory
-    limits = information.query(job, s.JOBOBJECT_EXTENDED_LIMIT_INFORMATION)
+    limits = kernel32.query(job, s.JOBOBJECT_EXTENDED_LIMIT_INFORMATION)
     is_capped = limits.BasicLimitInformation.LimitFlags & c.JOB_OBJECT_LIMIT_JOB_MEMORY
     peak = limits.PeakJobMemoryUsed
-    if not peak and information.query(job, s.JOBOBJECT_BASIC_ACCOUNTING_INFORMATION).TotalProcesses:
+    if not peak and kernel32.query(job, s.JOBOBJECT_BASIC_ACCOUNTING_INFORMATION).TotalProcesses:
         peak = None  # No process runs on nothing, so the figure is not being kept.
     elif (possible := possible_peak(peak)) < peak:
         peak = max(possible, charged or 0)
@@ -87,7 +87,7 @@ def query_memory(job: int, possible_peak: Callable[[int], int]) -> MemoryUsage:
 
 
 def query_io(job: int) -> IoUsage:
-    info = information.query_if_known(job, s.JOBOBJECT_BASIC_AND_IO_ACCOUNTING_INFORMATION)
+    info = kernel32.query_if_known(job, s.JOBOBJECT_BASIC_AND_IO_ACCOUNTING_INFORMATION)
     if info is None:
         return IoUsage()
     return IoUsage(
@@ -100,7 +100,7 @@ def query_io(job: int) -> IoUsage:
 
 def query_processes(job: int) -> list[ProcessUsage]:
     found = []
-    for pid, process in processes.members(job, information.pids(job)):
+    for pid, process in processes.members(job, kernel32.pids(job)):
         private, resident, _ = _memory_of(process)
         cpu = None if process is None else processes.times(process)[1] / 1e7
         found.append(

@@ -92,7 +92,7 @@ def _shrank(process: _Process) -> bool:
     return process.held < process.others_share
 
 
-class Tree:
+class ProcessTree:
     def __init__(self, root: int) -> None:
         self._root = root
         if not (stat := _stat(root)):

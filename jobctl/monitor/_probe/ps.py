@@ -27,7 +27,7 @@ def seconds_of(text: str) -> float:
     return sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86_400), strict=False))
 
 
-class Tree:
+class ProcessTree:
     def __init__(self, root: int) -> None:
         self._root = root
         self._cpu_seconds = {root: 0.0}  # Of each member.

@@ -1,4 +1,4 @@
-"""What each system's ``Tree.read`` returns."""
+"""What each system's ``ProcessTree.read`` returns."""
 
 
 class Reading:

@@ -4,11 +4,11 @@ import sys
 import time
 
 if sys.platform == "win32":
-    from .windows import Tree
+    from .windows import ProcessTree
 elif sys.platform == "linux":
-    from .linux import Tree
+    from .linux import ProcessTree
 else:
-    from .ps import Tree
+    from .ps import ProcessTree
 
 _PAUSE, _PAUSE_WHILE_GROWING = 0.02, 0.002
 _LONGEST_SKIP = 0.5
@@ -23,7 +23,7 @@ class Rows:
     """Its methods raise ``ProcessLookupError`` once the root has ended."""
 
     def __init__(self, root: int, interval: float) -> None:
-        self._tree, self._interval = Tree(root), interval
+        self._tree, self._interval = ProcessTree(root), interval
         self._rows: list[Row] = []
         self._latest = self._tree.read()
         self._memory, self._mapped = self._latest.memory_bytes, self._latest.mapped_bytes

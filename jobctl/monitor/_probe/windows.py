@@ -90,7 +90,7 @@ class _Process:
         return is_running
 
 
-class Tree:
+class ProcessTree:
     def __init__(self, root: int) -> None:
         self._root = root
         self._members = {root: _Process(root)}

@@ -8,9 +8,8 @@ import threading
 from collections.abc import Iterator, Mapping
 
 from ... import Job, Quantity, Resources, UnsupportedError
-from .. import _nvml
 from .._amounts import Amount
-from . import Isolator
+from . import Isolator, nvml
 
 GPU = "nvidia.com/gpu"
 
@@ -30,7 +29,7 @@ class NvidiaIsolator(Isolator):
         self._holders: dict[str, Job] = {}
 
     def resources(self) -> Mapping[str, Amount]:
-        devices = _nvml.devices()
+        devices = nvml.devices()
         errors = "".join(f"; device {i}: {d.error}" for i, d in enumerate(devices) if d.error)
         if not (usable := [device.uuid for device in devices if device.uuid]):
             raise UnsupportedError(errno.ENODEV, f"NVML reports no usable device{errors}")
@@ -68,7 +67,7 @@ class NvidiaIsolator(Isolator):
             )
 
 
-def _visible(devices: list[_nvml.Device], allowed: str) -> list[str]:
+def _visible(devices: list[nvml.Device], allowed: str) -> list[str]:
     """What our own ``CUDA_VISIBLE_DEVICES`` leaves us. As for CUDA, a bad entry ends the list."""
     # A broken device keeps its index, so that a hidden one cannot take its place.
     numbered = [device for device in devices if not device.forbidden]

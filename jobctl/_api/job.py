@@ -1,0 +1,566 @@
+"""``Job``: a process tree with limits."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from subprocess import Popen
+from typing import Any, NoReturn, Self, Unpack, overload
+
+from .._core import arguments, waiting
+from .._core import options as t
+from .._core.guards import exiting, stop_if_exiting, warn_unenforced
+from .._core.limits import Limiter, limits_of
+from .._core.settings import Role, Settings
+from .._core.state import JobState, RunSlot
+from .._kernel import Meter
+from .._run.run import Run, without_awaiting
+from .._runtime.locks import after_fork, no_fork
+from .._runtime.steps import shielded
+from .._values.quantity import Amount
+from .._values.records import IoUsage, Limits, Mechanism, MemoryUsage, Priority, ProcessUsage
+from .._values.resources import Resources
+from .._values.result import RunResult
+from . import slow_types
+
+_open: weakref.WeakSet[Job] = weakref.WeakSet()
+_kept_alive: set[Job] = set()  # A job around the caller lasts until it is closed.
+
+
+class Job(Meter):
+    """A process tree that the kernel caps and measures, and that ends with this object.
+
+    Args:
+        cpu: The cap, in cores: ``0.5`` or ``"500m"``.
+        memory: The limit, in bytes: ``2**30`` or ``"1Gi"``.
+        resources: A ``Resources`` or a ``resources:`` block, in place of those two.
+        max_pids: The most processes on Windows, or threads on Linux.
+        name: By which ``Job.open`` and the command line can find the job.
+        on_oom: At the memory limit, "kill" ends the whole tree. "continue" does not.
+        best_effort: Warn of a limit that cannot be enforced, and list it in ``unenforced``.
+            With no cgroup to be had, jobctl then follows the tree itself.
+        grace: The seconds that the tree gets to tidy up before it is killed.
+        parent: A job to nest in, whose limits bind this one too.
+        affinity: The numbers of the processors that members may use.
+        priority: "idle", "low" or "normal".
+        allow_breakaway: On Windows, let a member leave the job if it asks to.
+
+    Raises:
+        UnsupportedError: A limit cannot be enforced here. The message says what would help.
+        FileExistsError: The name is taken.
+        ValueError: An option is out of range. A closed job's methods raise this too.
+
+    Example::
+
+        with jobctl.Job(cpu=1, memory="1Gi") as job:
+            job.popen(["make"])
+            job.wait()
+    """
+
+    def __init__(
+        self,
+        *,
+        cpu: Amount | None = None,
+        memory: Amount | None = None,
+        resources: Resources | Mapping[str, Any] | None = None,
+        max_pids: int | None = None,
+        name: str | None = None,
+        on_oom: t.OnOom = "kill",
+        best_effort: bool = False,
+        grace: float = 0,
+        parent: Job | None = None,
+        affinity: Iterable[int] | None = None,
+        priority: Priority | None = None,
+        allow_breakaway: bool = False,
+    ) -> None:
+        self._closed = True  # Until it is attached. A class default would slow the hot path.
+        if resources is None:
+            nanocores, size = arguments.nanocores(cpu), arguments.memory_bytes(memory)
+        elif cpu is not None or memory is not None:
+            raise TypeError("pass either resources, or cpu and memory, but not both")
+        else:
+            if not isinstance(resources, Resources):
+                resources = Resources.from_mapping(resources)
+            nanocores, size = limits_of(resources)
+        max_pids = arguments.pid_count(max_pids)
+        self._name = None if name is None else arguments.job_name(name)
+        if on_oom not in ("kill", "continue"):
+            raise ValueError(f"on_oom must be 'kill' or 'continue', not {on_oom!r}")
+        processors, rank = arguments.affinity(affinity), arguments.priority(priority)
+        if not isinstance(parent, Job | None):
+            raise TypeError(f"parent must be a Job, not {parent!r}")
+        self._parent = parent  # Or it could be collected, and would close this job.
+        settings = Settings(
+            name=name,
+            grace=arguments.grace(grace),
+            kill_on_oom=on_oom == "kill",
+            best_effort=best_effort,
+            allow_breakaway=bool(allow_breakaway),
+        )
+        stop_if_exiting()
+
+        def apply(limiter: Limiter) -> None:
+            if nanocores:
+                limiter.set_cpu(nanocores)
+            if size:
+                limiter.set_memory(size)
+            if max_pids:
+                limiter.set_max_pids(max_pids)
+            if resources is not None:
+                limiter.apply_the_rest(resources)
+            if processors:
+                limiter.set_affinity(processors)
+            if rank:
+                limiter.set_priority(rank)
+
+        def make() -> None:
+            JobState.create(settings, parent._state if parent else None, self._attach)
+            self._state.limit(apply)
+
+        try:
+            shielded(make)
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        """Return a handle to the job with this ``name``. Closing the handle ends nothing.
+
+        Raises ``FileNotFoundError`` if there is no such job. Example: ``Job.open("build").kill()``.
+        """
+        job = cls.__new__(cls)
+        job._closed = True
+        job._name = arguments.job_name(name)
+        shielded(lambda: job._attach(JobState.open(name)))
+        return job
+
+    def _attach(self, state: JobState) -> None:
+        self._state, state.before_release = state, weakref.WeakMethod(self._disconnect)
+        self._connect_meter(state.meter_source)
+        self._closed = False
+        with no_fork:
+            _open.add(self)
+
+    def _disconnect(self) -> None:
+        self._closed = True  # Before the handle goes: the meter looks at it without the lock.
+        self._connect_meter(None)
+        _kept_alive.discard(self)
+        with no_fork:
+            _open.discard(self)
+
+    def _check_open(self) -> None:
+        self._state.check_open()
+
+    def _repair(self) -> None:
+        self._state.repair()
+
+    def _execute(self, run: Run) -> RunResult:
+        return run.execute(RunSlot(self._state, lambda: self.query_accounting().cpu_seconds))
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        name = f"at {id(self):#x}" if self._name is None else repr(self._name)
+        if self._closed:
+            return f"<jobctl.Job {name}, closed>"
+        return f"<jobctl.Job {name}, {'owned' if self._state.role is Role.OWNER else 'not owned'}>"
+
+    def __del__(self) -> None:
+        # So late, a lock may be held by a thread that will never run again. The kernel's handle
+        # or the watchdog ends the tree.
+        if getattr(self, "_closed", True) or sys.is_finalizing():
+            return
+        if self._state.is_from_before_a_fork():
+            return
+        description, role = repr(self), self._state.role
+        self.close()
+        if role is Role.OWNER:
+            warnings.warn(f"unclosed {description}", ResourceWarning, stacklevel=2, source=self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Job cannot be pickled or copied. Name it, and use Job.open(name).")
+
+    @property
+    def name(self) -> str | None:
+        """The name that ``Job.open`` knows it by, if it was given one."""
+        return self._name
+
+    @property
+    def mechanism(self) -> Mechanism:
+        """What holds the tree: "job-object", "cgroup-v2", "cgroup-v1" or "posix"."""
+        return self._state.mechanism
+
+    @property
+    def closed(self) -> bool:
+        """Whether ``close`` has been called."""
+        return self._closed
+
+    @property
+    def unenforced(self) -> frozenset[str]:
+        """What was asked for and is not in effect, such as ``"limits.cpu"``."""
+        return self._state.unenforced
+
+    @property
+    def oom_events(self) -> int | None:
+        """How often the kernel has reported the memory limit, or ``None`` if we cannot hear it."""
+        return self._state.oom_events()
+
+    @property
+    def limits(self) -> Limits:
+        """The limits in effect, as read from the kernel."""
+        return self._state.limits()
+
+    def set_cpu_rate(self, cpu: Amount | None) -> None:
+        """Cap the tree at ``cpu`` cores, or lift the cap with ``None``.
+
+        Raises ``UnsupportedError`` if it cannot be enforced. Example: ``job.set_cpu_rate("250m")``.
+        """
+        nanocores = arguments.nanocores(cpu)
+        self._state.limit(lambda limiter: limiter.set_cpu(nanocores))
+
+    def set_memory_limit(self, memory: Amount | None) -> None:
+        """Limit the tree to ``memory`` bytes, or lift the limit with ``None``.
+
+        Raises ``OSError(EBUSY)`` if the tree holds more than that, and ``UnsupportedError`` if it
+        cannot be enforced. Example: ``job.set_memory_limit("512Mi")``.
+        """
+        size = arguments.memory_bytes(memory)
+        self._state.limit(lambda limiter: limiter.set_memory(size))
+
+    def set_pid_limit(self, count: int | None) -> None:
+        """Allow ``count`` processes on Windows, or threads on Linux. ``None`` lifts the limit.
+
+        Raises ``UnsupportedError`` if it cannot be enforced. Example: ``job.set_pid_limit(100)``.
+        """
+        count = arguments.pid_count(count)
+        self._state.limit(lambda limiter: limiter.set_max_pids(count))
+
+    def set_affinity(self, cpus: Iterable[int] | None) -> None:
+        """Keep the tree to the processors whose numbers are in ``cpus``. ``None`` lifts that.
+
+        Raises ``ValueError`` for one that the job may not use. Example: ``job.set_affinity({0})``.
+        """
+        processors = arguments.affinity(cpus)
+        self._state.limit(lambda limiter: limiter.set_affinity(processors))
+
+    def set_priority(self, priority: Priority | None) -> None:
+        """Set how the tree competes for processors. With ``None`` it does as its owner would.
+
+        Raises ``UnsupportedError`` if it cannot be set. Example: ``job.set_priority("idle")``.
+        """
+        rank = arguments.priority(priority)
+        self._state.limit(lambda limiter: limiter.set_priority(rank))
+
+    def query_memory(self) -> MemoryUsage:
+        """Return the tree's memory now, and its peak."""
+        return self._state.read(lambda group: group.query_memory())
+
+    def query_io(self) -> IoUsage:
+        """Return the tree's reads and writes so far. Example: ``job.query_io().write_bytes``."""
+        return self._state.read(lambda group: group.query_io())
+
+    def pids(self) -> list[int]:
+        """Return the ids of the live members, those of nested jobs included."""
+        return self._state.read(lambda group: group.pids())
+
+    def processes(self) -> list[ProcessUsage]:
+        """Return what each live member uses. Example: ``job.processes()[0].resident_bytes``."""
+        return self._state.read(lambda group: group.processes())
+
+    def assign(self, process: int | t.HasPid, *, children: bool = True) -> None:
+        """Move a running process into the job.
+
+        Args:
+            process: A pid, or anything with a ``pid``. If it is your own, the job detaches, and
+                closing it lifts the limits and kills nothing.
+            children: Whether to bring the descendants that it already has.
+
+        Raises:
+            ProcessLookupError: It has exited.
+            PermissionError: It is in a job that it may not leave, or is not yours.
+
+        Example: ``job.assign(subprocess.Popen(["make"]))``.
+        """
+        self._check_open()
+        pid = arguments.live_pid(process)
+
+        def assign() -> list[OSError]:
+            refusals = self._state.assign(pid, children)
+            if self._state.role is Role.HOLDS_CALLER:
+                _kept_alive.add(self)
+            return refusals
+
+        for error in shielded(assign):
+            warn_unenforced(f"a descendant of process {pid} is outside the job: {error.strerror}")
+
+    @overload
+    def popen(self, args: t.Command, **options: Unpack[t.PopenText]) -> Popen[str]: ...
+    @overload
+    def popen(self, args: t.Command, **options: Unpack[t.PopenEncoded]) -> Popen[str]: ...
+    @overload
+    def popen(self, args: t.Command, **options: Unpack[t.PopenBytes]) -> Popen[bytes]: ...
+    @overload
+    def popen(self, args: t.Command, **options: Unpack[t.PopenEither]) -> Popen[Any]: ...
+    def popen(self, args: t.Command, **options: Any) -> Popen[Any]:
+        """Start a command that is in the job before its first instruction.
+
+        It takes the arguments of ``subprocess.Popen``, returns one, and raises its errors. It also
+        raises ``BlockingIOError`` at ``max_pids``, and ``RuntimeError`` if the job is suspended.
+
+        Example: ``job.popen(["make"], stdout=subprocess.PIPE)``.
+        """
+        process = self._state.spawn(args, options)
+        vars(process)["_jobctl_job"] = self  # Or the job would be collected under it.
+        self._state.warn_of_escape(process)
+        return process
+
+    async def create_subprocess_exec(
+        self, program: t.Word, *args: t.Word, **options: Unpack[t.AsyncioOptions]
+    ) -> slow_types.Process:
+        """Start ``program`` with ``args`` in the job, and return asyncio's ``Process``.
+
+        It takes the options of ``asyncio.create_subprocess_exec``, and raises as ``popen`` does.
+        Example: ``await job.create_subprocess_exec("cat", stdin=PIPE, stdout=PIPE)``.
+        """
+        from . import streams
+
+        def start(options: dict[str, Any]) -> Popen[Any]:
+            return self.popen((program, *args), **options)
+
+        return await streams.create(start, dict(options), shell=False)
+
+    async def create_subprocess_shell(
+        self, line: str | bytes, **options: Unpack[t.AsyncioOptions]
+    ) -> slow_types.Process:
+        """Start a shell with this ``line`` in the job, and return asyncio's ``Process``.
+
+        It takes the options of ``asyncio.create_subprocess_shell``, and raises as ``popen`` does.
+        Example: ``await job.create_subprocess_shell("ls | wc", stdout=PIPE)``.
+        """
+        from . import streams
+
+        if not isinstance(line, str | bytes):
+            raise ValueError(f"a shell's command line must be a string, not {type(line).__name__}")
+        return await streams.create(
+            lambda given: self.popen(line, **given), dict(options), shell=True
+        )
+
+    @overload
+    def run(self, args: t.Command, **options: Unpack[t.RunText]) -> RunResult[str]: ...
+    @overload
+    def run(self, args: t.Command, **options: Unpack[t.RunEncoded]) -> RunResult[str]: ...
+    @overload
+    def run(self, args: t.Command, **options: Unpack[t.RunBytes]) -> RunResult[bytes]: ...
+    @overload
+    def run(self, args: t.Command, **options: Unpack[t.RunEither]) -> RunResult[Any]: ...
+    def run(
+        self,
+        args: t.Command,
+        *,
+        input: str | t.Buffer | None = None,
+        capture_output: bool = False,
+        timeout: float | None = None,
+        check: bool = False,
+        cpu_timeout: float | None = None,
+        max_output: int | None = None,
+        on_output: Callable[[str, Any], object] | None = None,
+        **options: Any,
+    ) -> RunResult:
+        """Run a command in this job, which must be empty and is empty again afterwards.
+
+        It takes the arguments of ``jobctl.run``, less those of ``Job``. It returns the same
+        ``RunResult`` and raises the same errors, and ``RuntimeError`` if the job is in use.
+
+        Example: ``job.run(["make"], timeout=60, capture_output=True).reason``.
+        """
+        run = Run(
+            args,
+            input=input,
+            capture_output=capture_output,
+            timeout=timeout,
+            check=check,
+            cpu_timeout=cpu_timeout,
+            max_output=max_output,
+            on_output=without_awaiting(on_output),
+            **options,
+        )
+        return shielded(lambda: self._execute(run))
+
+    @overload
+    async def run_async(self, args: t.Command, **options: Unpack[t.RunText]) -> RunResult[str]: ...
+    @overload
+    async def run_async(
+        self, args: t.Command, **options: Unpack[t.RunEncoded]
+    ) -> RunResult[str]: ...
+    @overload
+    async def run_async(
+        self, args: t.Command, **options: Unpack[t.RunBytes]
+    ) -> RunResult[bytes]: ...
+    @overload
+    async def run_async(
+        self, args: t.Command, **options: Unpack[t.RunEither]
+    ) -> RunResult[Any]: ...
+    async def run_async(self, args: t.Command, **options: Any) -> RunResult:
+        """Await ``run``, with its arguments, result and errors. Cancelling it ends the tree.
+
+        ``on_output`` is called on the loop, and may be async.
+        Example: ``await job.run_async(cmd)``.
+        """
+        from .._core import aio
+
+        run = Run(args, **options)
+        return await aio.in_step(lambda: self._execute(run))
+
+    def mp_context(self, method: str | None = None) -> slow_types.DefaultContext:
+        """Return a multiprocessing context whose workers join the job before they run user code.
+
+        ``method`` is the start method, and one that this system lacks is a ``ValueError``.
+        Example: ``job.mp_context("spawn").Pool(4)``.
+        """
+        from .._pools import contexts
+
+        self._check_open()
+        return contexts.context(self, method)
+
+    def executor(
+        self,
+        max_workers: int | None = None,
+        *,
+        mp_context: slow_types.BaseContext | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: tuple[Any, ...] = (),
+        max_tasks_per_child: int | None = None,
+    ) -> slow_types.ProcessPoolExecutor:
+        """Return a ``ProcessPoolExecutor`` whose workers are in the job.
+
+        It takes that class's arguments, but of ``mp_context`` only the start method. By default it
+        has a worker for each core of the cap. A kill fails its futures with ``BrokenProcessPool``.
+
+        Example: ``job.executor().map(train, seeds)``.
+        """
+        from .._pools import contexts
+
+        self._check_open()
+        return contexts.Executor(
+            self, max_workers, mp_context, initializer, initargs, max_tasks_per_child
+        )
+
+    def kill(self) -> None:
+        """End every member but the caller, and wait until they are gone. The job can be used again.
+
+        Raises ``TimeoutError`` if one is still there after 10 seconds.
+        """
+        self._state.kill()
+
+    def terminate(self, grace: float | None = None) -> bool:
+        """Ask the tree to leave, and kill what is left after ``grace`` seconds.
+
+        ``grace`` is by default the job's own. Returns whether the whole tree left in time, and
+        raises as ``kill`` does. Example: ``job.terminate(grace=5)``.
+        """
+        return self._terminate(self._state.grace if grace is None else arguments.grace(grace))
+
+    async def terminate_async(self, grace: float | None = None) -> bool:
+        """``terminate``, without blocking the loop. Cancelling it cuts the grace short."""
+        from .._core import aio
+
+        return await aio.in_step(lambda: self.terminate(grace))
+
+    def _terminate(self, grace: float, already_asked: Iterable[int] = ()) -> bool:
+        return shielded(lambda: self._state.terminate(grace, already_asked))
+
+    def send_signal(self, signal: int) -> None:
+        """Send ``signal`` to every member but the caller.
+
+        One that this system cannot send is a ``ValueError``. Windows has those of
+        ``Popen.send_signal``. Example: ``job.send_signal(signal.SIGHUP)``.
+        """
+        self._state.send_signal(arguments.whole_number("a signal", signal, 0))
+
+    def suspend(self) -> None:
+        """Stop the whole tree from running, until ``resume``. It may be repeated.
+
+        Raises ``RuntimeError`` if the caller is in the job.
+        """
+        self._state.suspend()
+
+    def resume(self) -> None:
+        """Let a suspended tree run again."""
+        self._state.resume()
+
+    @property
+    def suspended(self) -> bool:
+        """Whether this job, or one that it is nested in, is suspended."""
+        return self._state.read(lambda group: group.is_suspended())
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until the job holds no process but the caller, for at most ``timeout`` seconds.
+
+        Returns ``False`` at the timeout. Example: ``if not job.wait(60): job.kill()``.
+        """
+        return waiting.wait_until_empty(self._state, arguments.seconds("timeout", timeout))
+
+    async def wait_async(self, timeout: float | None = None) -> bool:
+        """``wait``, on any asyncio loop. Cancelling it leaves the tree alone."""
+        from .._core import aio
+
+        return await aio.wait(self._state, arguments.seconds("timeout", timeout))
+
+    def detach(self) -> None:
+        """Give up ownership: the tree outlives this object and this process, still capped.
+
+        Raises ``UnsupportedError`` if the job has no cgroup or Job Object.
+        """
+        self._state.detach()
+
+    def close(self) -> None:
+        """End the tree if this object owns it, after its grace, and return once it is gone.
+
+        Jobs nested in it close too. It may be repeated, and raises as ``kill`` does.
+        """
+        if hasattr(self, "_state"):
+            self._state.close()
+
+    async def aclose(self) -> None:
+        """``close``, without blocking the loop. Cancelling it cuts the grace short."""
+        from .._core import aio
+
+        await aio.in_step(self.close)
+
+
+@atexit.register
+def _close_all() -> None:
+    def close_all() -> None:
+        with no_fork:
+            # A job around the caller keeps its limits, for the sake of children that outlive it.
+            jobs = [job for job in _open if job not in _kept_alive]
+        with contextlib.ExitStack() as each:
+            for job in jobs:
+                if not job._state.is_from_before_a_fork():
+                    each.callback(job.close)
+
+    exiting.set()
+    if _open:
+        shielded(close_all)
+
+
+@after_fork
+def _keep_none_alive() -> None:
+    global _kept_alive
+    _kept_alive = set()

@@ -1,0 +1,204 @@
+"""Running one command, or one function, in a job of its own."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
+
+from .._core import options as t
+from .._run.run import Run, without_awaiting
+from .._runtime.steps import shielded
+from .._values.quantity import Amount
+from .._values.records import Priority
+from .._values.resources import Resources
+from .._values.result import CallResult, RunResult
+from .job import Job
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+
+class JobOptions(TypedDict, total=False):
+    cpu: Amount | None
+    memory: Amount | None
+    resources: Resources | Mapping[str, Any] | None
+    max_pids: int | None
+    name: str | None
+    on_oom: t.OnOom
+    best_effort: bool
+    grace: float
+    parent: Job | None
+    affinity: Iterable[int] | None
+    priority: Priority | None
+    allow_breakaway: bool
+
+
+class JobRunBytes(JobOptions, t.RunBytes): ...
+
+
+class JobRunText(JobOptions, t.RunText): ...
+
+
+class JobRunEncoded(JobOptions, t.RunEncoded): ...
+
+
+class JobRunEither(JobOptions, t.RunEither): ...
+
+
+class JobCallOptions(JobOptions, t.CallOptions): ...
+
+
+@overload
+def run(args: t.Command, **options: Unpack[JobRunText]) -> RunResult[str]: ...
+@overload
+def run(args: t.Command, **options: Unpack[JobRunEncoded]) -> RunResult[str]: ...
+@overload
+def run(args: t.Command, **options: Unpack[JobRunBytes]) -> RunResult[bytes]: ...
+@overload
+def run(args: t.Command, **options: Unpack[JobRunEither]) -> RunResult[Any]: ...
+def run(
+    args: t.Command,
+    *,
+    cpu: Amount | None = None,
+    memory: Amount | None = None,
+    resources: Resources | Mapping[str, Any] | None = None,
+    max_pids: int | None = None,
+    name: str | None = None,
+    on_oom: t.OnOom = "kill",
+    best_effort: bool = False,
+    grace: float = 0,
+    parent: Job | None = None,
+    affinity: Iterable[int] | None = None,
+    priority: Priority | None = None,
+    allow_breakaway: bool = False,
+    **options: Any,
+) -> RunResult:
+    """Run a command and all that it starts under limits, in a job of its own.
+
+    Args:
+        args: The command. ``subprocess.run``'s other arguments work too, such as
+            ``capture_output``, ``text``, ``input``, ``env`` and ``cwd``.
+        cpu, memory, grace, ...: The limits and options of ``Job``.
+        timeout: Seconds of wall time. Running out of them is a result, not an error.
+        cpu_timeout: Seconds of the whole tree's CPU time.
+        max_output: Capture the output, and keep this many bytes of each stream.
+        on_output: Called with ``"stdout"`` or ``"stderr"`` and each chunk, as it arrives.
+        check: Raise unless the command exited with 0.
+
+    Returns:
+        A ``RunResult``, once the whole tree is gone. Its ``reason`` says why the command ended.
+
+    Raises:
+        UnsupportedError: A limit cannot be enforced here. ``best_effort=True`` runs anyway.
+        OSError: The command cannot be started.
+        TimeoutExpired, LimitExceededError, CalledProcessError: With ``check=True``.
+
+    Example::
+
+        result = jobctl.run(["make"], cpu=2, memory="1Gi", timeout=600)
+        print(result.reason, result.peak_memory_bytes)
+    """
+    limits = {"cpu": cpu, "memory": memory, "resources": resources, "max_pids": max_pids}
+    for_job: dict[str, Any] = {
+        **limits,
+        "name": name,
+        "on_oom": on_oom,
+        "best_effort": best_effort,
+    }
+    for_job |= {"grace": grace, "parent": parent, "affinity": affinity, "priority": priority}
+    for_job["allow_breakaway"] = allow_breakaway
+    options["on_output"] = without_awaiting(options.get("on_output"))
+    command = Run(args, **options)
+    return shielded(lambda: _run_in_a_new_job(command, for_job))
+
+
+@overload
+async def run_async(args: t.Command, **options: Unpack[JobRunText]) -> RunResult[str]: ...
+@overload
+async def run_async(args: t.Command, **options: Unpack[JobRunEncoded]) -> RunResult[str]: ...
+@overload
+async def run_async(args: t.Command, **options: Unpack[JobRunBytes]) -> RunResult[bytes]: ...
+@overload
+async def run_async(args: t.Command, **options: Unpack[JobRunEither]) -> RunResult[Any]: ...
+async def run_async(args: t.Command, **options: Any) -> RunResult:
+    """Run a command under limits without blocking the loop. Cancelling it ends the tree.
+
+    Args:
+        args, options: Those of ``run``. ``on_output`` is called on the loop, and may be async.
+
+    Returns:
+        A ``RunResult``.
+
+    Raises:
+        What ``run`` raises.
+
+    Example::
+
+        result = await jobctl.run_async(["make"], memory="1Gi", timeout=600)
+    """
+    from .._core import aio
+
+    command, for_job = _divide(args, options)
+    return await aio.in_step(lambda: _run_in_a_new_job(command, for_job))
+
+
+def call(
+    function: Callable[[*Ts], T], /, *args: *Ts, **options: Unpack[JobCallOptions]
+) -> CallResult[T]:
+    """Call a function in a fresh interpreter, under limits, in a job of its own.
+
+    Args:
+        function: What to call. For keyword arguments, use ``functools.partial``. A lambda, or a
+            function of a script or a cell, needs cloudpickle.
+        args: Its arguments, which are pickled.
+        options: Those of ``run``, such as ``memory`` and ``timeout``.
+
+    Returns:
+        A ``CallResult``. Its ``value`` is what the function returned, or raises why there is none.
+
+    Raises:
+        PicklingError: The function or an argument cannot be sent. The message says which.
+        UnsupportedError: A limit cannot be enforced here.
+
+    Example::
+
+        model = jobctl.call(train, data, memory="2Gi", timeout=60).value
+    """
+    from .._run import call
+
+    return call.call(function, args, dict(options), lambda command, given: run(command, **given))
+
+
+async def call_async(
+    function: Callable[[*Ts], T], /, *args: *Ts, **options: Unpack[JobCallOptions]
+) -> CallResult[T]:
+    """Call a function under limits without blocking the loop. Cancelling it ends the function.
+
+    Args:
+        function, args, options: Those of ``call``.
+
+    Returns:
+        A ``CallResult``.
+
+    Raises:
+        What ``call`` raises.
+
+    Example::
+
+        result = await jobctl.call_async(train, data, memory="2Gi")
+    """
+    from .._core import aio
+    from .._run import call
+
+    def run_here(command: t.Command, given: dict[str, Any]) -> RunResult:
+        return _run_in_a_new_job(*_divide(command, given))
+
+    return await aio.in_step(lambda: call.call(function, args, dict(options), run_here))
+
+
+def _divide(args: t.Command, options: dict[str, Any]) -> tuple[Run, dict[str, Any]]:
+    for_job = {key: options.pop(key) for key in run.__kwdefaults__ or () if key in options}
+    return Run(args, **options), for_job
+
+
+def _run_in_a_new_job(command: Run, for_job: dict[str, Any]) -> RunResult:
+    with Job(**for_job) as job:
+        return job._execute(command)

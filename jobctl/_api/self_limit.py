@@ -1,0 +1,106 @@
+"""Capping the current process and what it starts from now on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+
+from .._core import arguments
+from .._runtime.locks import after_fork
+from .._runtime.steps import shielded
+from .._values.quantity import Amount
+from .._values.records import Limits
+from .job import Job
+
+_lock = threading.RLock()
+_job: Job | None = None
+
+
+class SelfLimit:
+    """What ``limit_self`` returns. Leaving a ``with`` on it restores the limits from before."""
+
+    def __init__(self, job: Job, before: Limits) -> None:
+        self._job, self._before = job, before
+
+    @property
+    def job(self) -> Job:
+        """The job that this process is in."""
+        return self._job
+
+    def __enter__(self) -> Job:
+        return self._job
+
+    def __exit__(self, *exception: object) -> None:
+        shielded(self._restore)
+
+    def _restore(self) -> None:
+        with _lock:
+            if not self._job.closed:
+                _replace(self._job, self._before.cpu, self._before.memory)
+
+    def __repr__(self) -> str:
+        if self._job.closed:
+            return "<jobctl.SelfLimit, lifted>"
+        limits = self._job.limits
+        return f"<jobctl.SelfLimit cpu={limits.cpu} memory={limits.memory}>"
+
+
+def limit_self(
+    *,
+    cpu: Amount | None = None,
+    memory: Amount | None = None,
+    best_effort: bool = False,
+    name: str | None = None,
+) -> SelfLimit:
+    """Cap this process and what it starts afterwards. Each call replaces the last one's limits.
+
+    Args:
+        cpu, memory, best_effort: As for ``Job``. At the memory limit, one process is killed on
+            Linux, and the allocation fails on Windows.
+        name: By which ``jobctl top`` shows the process. Only the first call can give one.
+
+    Returns:
+        A ``SelfLimit``. In a ``with``, it puts the earlier limits back at the end.
+
+    Raises:
+        UnsupportedError: A limit cannot be enforced here.
+        OSError: The process already holds more than ``memory``.
+
+    Example::
+
+        with jobctl.limit_self(cpu=2):
+            train()
+    """
+    arguments.nanocores(cpu), arguments.memory_bytes(memory)  # A mistake must change nothing.
+    return shielded(lambda: _limit_self(cpu, memory, best_effort, name))
+
+
+def _limit_self(
+    cpu: Amount | None, memory: Amount | None, best_effort: bool, name: str | None
+) -> SelfLimit:
+    global _job
+    with _lock, contextlib.ExitStack() as undo:
+        if _job is None or _job.closed:
+            _job = undo.enter_context(Job(on_oom="continue", best_effort=best_effort, name=name))
+            _job.assign(os.getpid())
+        elif name not in (None, _job.name):
+            now = "has no name" if _job.name is None else f"is named {_job.name!r}"
+            raise ValueError(f"this process's job {now}. To rename it, close that job first.")
+        _job._state.limit(lambda limiter: limiter.set_best_effort(best_effort))
+        before = _job.limits
+        undo.callback(_job.set_cpu_rate, before.cpu)
+        _replace(_job, cpu, memory)
+        undo.pop_all()
+        return SelfLimit(_job, before)
+
+
+def _replace(job: Job, cpu: Amount | None, memory: Amount | None) -> None:
+    job.set_cpu_rate(cpu)
+    job.set_memory_limit(memory)
+
+
+@after_fork
+def _forget_job() -> None:
+    global _job, _lock
+    _job, _lock = None, threading.RLock()  # A child's limits nest inside its parent's.

@@ -1,0 +1,202 @@
+"""``query_accounting``, the hot path. Its files are kept open, each with a format for ``sscanf``.
+
+``Job`` inherits the method, so that no Python call stands between the user and ctypes.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import functools
+import itertools
+import os
+import sys
+from _ctypes import CFuncPtr
+from collections.abc import Callable
+from typing import Any
+
+assert sys.platform == "linux"
+
+from ..._values import accounting
+from ..._values.accounting import BLANK, SWAP_CACHED, SYSTEM, TEXT_SIZE, Accounting, Layout
+from ..proctree.accounting import Meter as FollowedMeter
+from ..unix import files
+from ..unix.descriptors import MARK, Descriptor
+
+# A file's path, and for each key in it the number of a sample that it fills. A file that holds
+# a bare number has the key "".
+Source = tuple[str, dict[str, int]]
+
+MOST_NUMBERS = 5
+THROTTLING = {"nr_periods": accounting.PERIODS, "nr_throttled": accounting.THROTTLED_PERIODS}
+
+
+class Counter:
+    """One file. They form a chain, since looping over a list would allocate an iterator."""
+
+    __slots__ = ("count", "descriptor", "format", "is_for_swap", "next", "path", "targets")
+
+    def __init__(self, path: str, wanted: dict[str, int]) -> None:
+        self.path = path
+        self.descriptor = Descriptor(os.open(path, os.O_RDONLY))
+        text = files.named(os.pread, self.descriptor.number, accounting.TEXT_SIZE, 0).decode()
+        self.format, found = format_for(keys_in(text), tuple(wanted))
+        self.count = len(found)
+        self.targets = (*(wanted[key] for key in found), *[0] * (MOST_NUMBERS - self.count))
+        self.is_for_swap = accounting.SWAP_CACHED in wanted.values()
+        self.next: Counter | None = None
+
+
+def keys_in(text: str) -> tuple[str, ...]:
+    return tuple(line.rpartition(" ")[0] for line in text.split("\n")[:-1])
+
+
+@functools.cache
+def format_for(keys: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[object, list[str]]:
+    """Kernels differ in which lines they have, so the format follows the file itself."""
+    found = [key for key in keys if key in wanted]
+    needed = keys[: keys.index(found[-1]) + 1] if found else ()
+    text = " ".join(f"{key} %{'' if key in wanted else '*'}llu" for key in needed)
+    return ctypes.c_char_p.from_param(text.encode()), found
+
+
+class Chain:
+    __slots__ = ("first", "layout")
+
+    def __init__(self, counters: list[Counter], units: dict[str, int]) -> None:
+        used = [counter for counter in counters if counter.count]
+        for counter, following in itertools.pairwise(used):
+            counter.next = following
+        self.first: Counter | None = next(iter(used), None)
+        filled = (target for counter in used for target in counter.targets[: counter.count])
+        self.layout = Layout(*filled, **units)  # type: ignore[arg-type]
+
+
+class Counters:
+    """Those of one job. Its memory's are opened only if someone asks for them."""
+
+    def __init__(self, memory: Callable[[], list[Source]], units: dict[str, int]) -> None:
+        self._memory_sources, self._units = memory, units
+        self._all: list[Counter] = []
+        self.wants_memory = False
+        self.memory: Chain | None = None
+
+    def open(self, cpu: list[Source]) -> None:
+        for source in cpu:
+            self._all.append(Counter(*source))
+        self.cpu = Chain(self._all, self._units)
+
+    @property
+    def descriptors(self) -> list[Descriptor]:
+        return [counter.descriptor for counter in self._all]
+
+    def repair(self, check_is_there: Callable[[], object]) -> None:
+        for counter in self._all:
+            if not counter.descriptor.is_open():
+                check_is_there()
+                counter.descriptor.replace(os.open(counter.path, os.O_RDONLY))
+        if self.wants_memory and self.memory is None:
+            counters = [Counter(*source) for source in self._memory_sources()]
+            self._all += counters
+            self.memory = Chain(counters, self._units)
+            self.memory.layout.filled |= self.cpu.layout.filled
+
+    def close(self) -> None:
+        for descriptor in self.descriptors:
+            descriptor.close()
+
+
+class _Function(CFuncPtr):
+    # As PyDLL's, which keep the GIL: that is quicker for a read that never blocks.
+    # With no result type at all, ctypes returns the same int by a shorter path.
+    _flags_ = ctypes.PyDLL._func_flags_
+
+
+# Without argtypes, and with arguments that are already converted, a call allocates nothing.
+_libc = ctypes.CDLL(None)
+_pread = _Function(("pread" if ctypes.sizeof(ctypes.c_long) == 8 else "pread64", _libc))
+_pread.restype = None  # A length over 256 would be a new int.
+_fcntl, _sscanf = _Function(("fcntl", _libc)), _Function(("sscanf", _libc))
+_GET_MARK = ctypes.c_int.from_param(fcntl.F_GETSIG)
+_SIZE = ctypes.c_size_t.from_param(TEXT_SIZE)
+_START = ctypes.c_int64.from_param(0)
+_ZERO = ord("0")
+
+
+class Meter(FollowedMeter):
+    def _connect_meter(self, source: Any) -> None:
+        super()._connect_meter(source)  # A job with no cgroup has a function to call instead.
+        self._counters = source if isinstance(source, Counters) else None
+
+    def _repair(self) -> None:
+        raise NotImplementedError
+
+    def query_accounting(self, into: Accounting | None = None) -> Accounting:
+        """Return the CPU that the job has used, exited processes included.
+
+        It refills and returns ``into`` if that is given, which allocates nothing. A closed job is a
+        ``ValueError``. Example: ``job.query_accounting(into=sample).cpu_seconds``.
+        """
+        if into is None:
+            into = Accounting()
+        if (counters := self._counters) is None:
+            return super().query_accounting(into)
+        try:
+            text, buffer, to = into._text, into._text_pointer, into._pointers
+        except AttributeError:
+            raise TypeError(f"into must be an Accounting, not {type(into).__name__}") from None
+        into._numbers[SYSTEM] = 0  # v1 gives a total instead.
+        chain, file = counters.cpu, counters.cpu.first
+        # C reads each file and parses it into the sample, so no Python object is made.
+        while file is not None:
+            if file.is_for_swap and text[0] == _ZERO:  # It is slow, and nothing is in swap.
+                into._numbers[SWAP_CACHED] = 0
+            else:
+                text[0], descriptor = 0, file.descriptor
+                # The host may have closed this number, and opened a file of its own under it.
+                if _fcntl(descriptor.argument, _GET_MARK) == MARK:
+                    _pread(descriptor.argument, buffer, _SIZE, _START)
+                a, b, c, d, e = file.targets
+                if file.count == 1:
+                    found = _sscanf(buffer, file.format, to[a])
+                else:
+                    found = _sscanf(buffer, file.format, to[a], to[b], to[c], to[d], to[e])
+                if found != file.count:
+                    return self._recover(counters, into)
+            file = file.next
+            if file is None and into._memory and chain is counters.cpu:
+                if counters.memory is None:
+                    return self._recover(counters, into)
+                chain, file = counters.memory, counters.memory.first
+        # No lock: close() sets the flag before it frees the files, so look at it afterwards.
+        if self._closed:
+            return self._recover(counters, into)
+        into._layout = chain.layout
+        return into
+
+    def _recover(self, counters: Counters, sample: Accounting) -> Accounting:
+        """Open what is missing and try again, or else raise."""
+
+        def is_ready() -> bool:
+            has_memory = counters.memory is not None or not sample._memory
+            return has_memory and all(each.is_open() for each in counters.descriptors)
+
+        sample._layout = BLANK
+        self._check_open()
+        code = errno.ENODEV
+        if not is_ready():
+            counters.wants_memory |= sample._memory
+            self._repair()
+            if is_ready():
+                return self.query_accounting(sample)
+        else:
+            try:  # Saving errno would slow each good call, so a bad one is made again to learn it.
+                for descriptor in counters.descriptors:
+                    os.pread(descriptor.number, 1, 0)
+                code = errno.EIO
+            except OSError as error:
+                code = error.errno or code
+        self._check_open()
+        reason = "its cgroup has been removed" if code == errno.ENODEV else os.strerror(code)
+        raise OSError(code, f"cannot read the job's accounting: {reason}")

@@ -1,0 +1,149 @@
+"""Getting processes into a job: new ones before their first instruction, and running ones."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+
+assert sys.platform == "linux"
+
+from ..common import descendants, job_is_full, no_such_process
+from ..unix import files, procfs
+from ..unix.spawning import Work
+from . import delegation, hierarchy, liveness
+from .directory import PREFIX, Cgroup, if_present, move_into
+from .limits import CgroupControls
+
+# The most. At -1000, which supervisors pass on, a member would spin at its limit and never be
+# killed. And under a limit that it shares with its owner, the member should go first.
+_OOM_SCORE_ADJ = 1000
+
+
+def work_to_join(tree: CgroupControls) -> Work:
+    """What a new process has to do, to be in the job."""
+    _check_room(tree)
+    writes = [(path, b"0") for path in tree.join_files()]
+    # A process that has changed its user no longer owns its files in /proc.
+    if os.access(score := "/proc/self/oom_score_adj", os.W_OK, effective_ids=True):
+        writes.insert(0, (score, b"%d" % _OOM_SCORE_ADJ))
+    processors = tree.processors()
+    calls = [("sched_setaffinity", (0, sorted(processors)))] if processors else []
+    return Work(writes=writes, calls=calls)
+
+
+def _check_room(tree: CgroupControls) -> None:
+    """The kernel applies pids.max to forks, but not to processes that are moved in."""
+    if group := tree.controller("pids"):
+        for job in (group, *group.enclosing_jobs()):
+            if (limit := job.number("pids.max")) is not None and _thread_count(job) >= limit:
+                raise job_is_full(limit)
+
+
+def _thread_count(group: Cgroup) -> int:
+    """Not pids.current, which counts the dead until they are waited for."""
+    return len(group.pids("cgroup.threads" if hierarchy.is_unified() else "tasks"))
+
+
+def assign(tree: CgroupControls, pid: int, children: bool) -> list[OSError]:
+    # The parent first: whatever it starts from then on is born inside.
+    _add(tree, pid)
+    refusals: list[OSError] = []
+    tried = {pid}
+    moved = children
+    while moved:
+        moved = False
+        for child in descendants(pid, procfs.parents()):
+            if child not in tried:
+                tried.add(child)
+                try:
+                    moved |= _add(tree, child)
+                except ProcessLookupError:
+                    pass
+                except OSError as error:
+                    refusals.append(error)
+    return refusals
+
+
+def _add(tree: CgroupControls, pid: int) -> bool:
+    """Returns whether the process was outside until now."""
+    moved = _move(tree, pid)
+    if moved and (processors := tree.processors()):
+        procfs.set_affinity(lambda: [pid], processors)
+    if pid != os.getpid():
+        with contextlib.suppress(OSError):  # It is in the job, so this must not fail the call.
+            files.write(f"/proc/{pid}/oom_score_adj", _OOM_SCORE_ADJ)
+    return moved
+
+
+def _move(tree: CgroupControls, pid: int) -> bool:
+    procfs.check_alive(pid)
+    try:
+        origins = hierarchy.groups_of(pid)
+    except procfs.GONE:
+        raise no_such_process(pid) from None
+    moves = {
+        directory: origins.get(name)
+        for name, directory in tree.member_dirs().items()
+        if not hierarchy.is_within(origins.get(name, ""), tree.groups[name].path)
+    }
+    if not moves:
+        return False
+    _check_nesting(tree, pid, origins)
+    _check_owners(tree, pid, origins)
+    _check_room(tree)
+    if origin := origins.get(hierarchy.UNIFIED):
+        delegation.bring_along(pid, origin)
+    with contextlib.ExitStack() as undo:
+        for directory, origin in moves.items():
+            try:
+                move_into(directory, pid)
+            except ProcessLookupError:
+                raise no_such_process(pid) from None
+            except OSError as error:
+                reason = f"cannot move process {pid} out of {origin}: {error.strerror}"
+                raise OSError(error.errno, reason, error.filename) from None
+            if origin:
+                undo.callback(move_back, pid, origin)
+        procfs.check_alive(pid)
+        undo.pop_all()
+    return True
+
+
+def move_back(pid: int, origin: str) -> None:
+    with if_present(), contextlib.suppress(ProcessLookupError, PermissionError):
+        move_into(origin, pid)
+
+
+def _check_nesting(tree: CgroupControls, pid: int, origins: dict[str, str]) -> None:
+    """Joining one group means leaving another, which must not shed a limit."""
+    for controller, label in (("cpu", "CPU"), ("memory", "memory")):
+        if (target := tree.groups.get(controller) or tree.groups.get(hierarchy.UNIFIED)) is None:
+            continue
+        for path in tree.limits_on(origins, controller):
+            if not hierarchy.is_within(target.path, path):
+                raise PermissionError(
+                    errno.EPERM,
+                    f"cannot assign process {pid}: nesting conflict. Joining this job would take "
+                    f"it out from under the {label} limit of {path}",
+                )
+
+
+def _check_owners(tree: CgroupControls, pid: int, origins: dict[str, str]) -> None:
+    """Nor may it take a process from a run, or from another program that means to end it."""
+    if (origin := origins.get(next(iter(tree.groups)))) is None:
+        return
+    free = {held.path for held in liveness.held_here() if held.may_lose_members}
+    for home in (origin, *(group.path for group in Cgroup(origin).ancestors())):
+        folder = os.path.basename(home)
+        if not folder.startswith(PREFIX) or hierarchy.is_within(tree.home.path, home):
+            continue
+        if home not in free and not liveness.is_detached(home) and liveness.is_held(home):
+            name = folder.removeprefix(PREFIX)
+            job = "an unnamed job" if name.startswith(".") else f"the job {name!r}"
+            raise PermissionError(
+                errno.EPERM,
+                f"cannot assign process {pid}: nesting conflict. It belongs to {job}, whose owner "
+                "could no longer end it. Change that job's limits instead",
+            )

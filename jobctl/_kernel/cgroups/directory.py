@@ -1,0 +1,200 @@
+"""One cgroup directory, and its leaf.
+
+v2 lets a group have processes or children with controllers, but not both. So once jobs are made
+beneath a group, a subgroup called the leaf takes its processes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+assert sys.platform == "linux"
+
+from ..unix import files
+
+PREFIX = "jobctl-"
+LEAF = "jobctl.leaf"
+
+
+class if_present:
+    """Suppresses the errors that mean a file, or its whole group, is not there."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ENODEV)
+
+
+class Cgroup:
+    """Known by its inode as well as its path, since a later job may be given the same name."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.inode = os.stat(path).st_ino
+
+    def exists(self) -> bool:
+        try:
+            return os.stat(self.path).st_ino == self.inode
+        except FileNotFoundError:
+            return False
+
+    def _check(self) -> None:
+        if not self.exists():
+            raise OSError(errno.ENODEV, "the job's cgroup has been removed", self.path)
+
+    def file(self, name: str) -> str:
+        self._check()
+        return f"{self.path}/{name}"
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.file(name))
+
+    def read(self, name: str) -> str:
+        return files.read(self.file(name), is_list=False).strip()
+
+    def read_all(self, *names: str) -> list[str]:
+        """Several files for the price of one check. One that this kernel lacks is empty."""
+        texts = []
+        for name in names:
+            try:
+                texts.append(files.read(f"{self.path}/{name}", is_list=False))
+            except FileNotFoundError:
+                texts.append("")
+        self._check()
+        return texts
+
+    def write(self, name: str, value: object) -> None:
+        files.write(self.file(name), value)
+
+    def number(self, name: str) -> int | None:
+        return files.number(*self.read_all(name))
+
+    def counters(self, name: str) -> dict[str, int]:
+        return files.counters(*self.read_all(name))
+
+    def ancestors(self) -> Iterator[Cgroup]:
+        """Those above this one, as far up as is mounted."""
+        path = self.path
+        while os.path.exists(f"{(path := os.path.dirname(path))}/cgroup.procs"):
+            yield Cgroup(path)
+
+    def enclosing_jobs(self) -> list[Cgroup]:
+        """The jobctl jobs above this group, nearest first."""
+        found, path = [], self.path
+        while f"/{PREFIX}" in (path := os.path.dirname(path)):
+            with if_present():
+                if os.path.basename(path).startswith(PREFIX):
+                    found.append(Cgroup(path))
+        return found
+
+    def subtree(self) -> list[Cgroup]:
+        """This group and those below it, parents first. Empty once it has been removed."""
+        found = []
+        if self.exists():
+            for path in walk(self.path, is_urgent=True):
+                with if_present():
+                    found.append(self if path == self.path else Cgroup(path))
+        return found
+
+    def pids(self, listing: str = "cgroup.procs") -> set[int]:
+        found: set[int] = set()
+
+        def read(path: str) -> None:
+            try:
+                with if_present():
+                    found.update(map(int, files.read(f"{path}/{listing}").split()))
+            except OSError as error:
+                if error.errno != errno.ENOTSUP:  # A threaded group's are listed in its parent.
+                    raise
+
+        if self.exists():
+            walk(self.path, is_urgent=True, visit=read)
+        return found - {0}  # 0 stands for a process that our pid namespace cannot see.
+
+    def remove(self) -> None:
+        for path in reversed(walk(self.path, is_urgent=True)) if self.exists() else ():
+            with if_present():
+                os.rmdir(path)
+
+
+def walk(
+    top: str, *, is_urgent: bool = False, visit: Callable[[str], None] | None = None
+) -> list[str]:
+    """A directory and those below it, parents first. An urgent walk may use a spare descriptor.
+
+    Each is visited before it is listed, so processes that move to a new leaf are not missed.
+    """
+    found = [top]
+    for path in found:
+        if visit:
+            visit(path)
+        with if_present(), contextlib.suppress(PermissionError):
+            # A link count of 2 means no subdirectory, and is ten times as quick as a listing.
+            if os.stat(path).st_nlink > 2:
+                listing = functools.partial(_subdirectories, path)
+                found += files.with_room(listing) if is_urgent else listing()
+    return found
+
+
+def _subdirectories(path: str) -> list[str]:
+    with os.scandir(path) as entries:
+        return [entry.path for entry in entries if entry.is_dir()]
+
+
+# memory.oom.group goes with memory.max, since the leaf may be the first to meet that limit.
+_COPIED = (
+    "cpu.max",
+    "memory.oom.group",
+    "memory.swap.max",
+    "memory.max",
+    "memory.high",
+    "memory.low",
+)
+
+
+def member_dir(group: str) -> str:
+    """Where a process that joins this group should go."""
+    return f"{group}/{LEAF}" if os.path.isdir(f"{group}/{LEAF}") else group
+
+
+def move_into(directory: str, pid: int) -> None:
+    try:
+        files.write(f"{directory}/cgroup.procs", pid)
+    except OSError as error:
+        if error.errno != errno.EBUSY or member_dir(directory) == directory:
+            raise
+        files.write(f"{directory}/{LEAF}/cgroup.procs", pid)  # A job has just nested there.
+
+
+def fill_leaf(group: str) -> None:
+    """Move the group's own processes to its leaf."""
+    for pid in files.read(f"{group}/cgroup.procs").split():
+        os.makedirs(f"{group}/{LEAF}", exist_ok=True)
+        with contextlib.suppress(ProcessLookupError):
+            files.write(f"{group}/{LEAF}/cgroup.procs", pid)
+
+
+def leaf_of(group: Cgroup) -> Cgroup | None:
+    with if_present():
+        return Cgroup(group.file(LEAF))
+    return None
+
+
+def copy_limits(group: Cgroup) -> None:
+    """Show the group's limits in its leaf. Node, Go and Java look only at their own group's."""
+    if (leaf := leaf_of(group)) is None:
+        return
+    # Until they agree: another process may change a limit while this one copies the old value.
+    for _ in range(5):
+        pairs = zip(_COPIED, group.read_all(*_COPIED), leaf.read_all(*_COPIED), strict=True)
+        stale = {name: value for name, value, copy in pairs if value and copy and value != copy}
+        if not stale:
+            return
+        for name, value in stale.items():
+            leaf.write(name, value)

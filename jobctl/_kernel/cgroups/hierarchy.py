@@ -1,0 +1,90 @@
+"""Which cgroup hierarchies are mounted, and where a process or a name is in them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+
+assert sys.platform == "linux"
+
+from ..unix import files
+from .directory import PREFIX, walk
+
+UNIFIED = ""  # The one hierarchy of v2, under the name that /proc/PID/cgroup gives it.
+V1_CONTROLLERS = ("memory", "cpuacct", "cpu", "pids", "freezer")
+
+
+@functools.cache
+def _mounts() -> dict[str, tuple[str, str]]:
+    """For each controller that we use: the mount point, and the group that is mounted there."""
+    found: dict[str, tuple[str, str]] = {}
+    for line in files.read("/proc/self/mountinfo").split("\n"):
+        if " - cgroup" not in line:
+            continue
+        words = line.split(" ")
+        kind, options = words[-3], words[-1].split(",")
+        names = [UNIFIED] if kind == "cgroup2" else [c for c in V1_CONTROLLERS if c in options]
+        root, point = (re.sub(r"\\([0-7]{3})", _unescape, word) for word in words[3:5])
+        for name in names:
+            # A later mount hides an earlier one at the same point. Otherwise the first is best.
+            if name not in found or found[name][0] == point:
+                found[name] = (point, root)
+    # A hybrid host mounts v2 as well, but with none of the controllers in it.
+    if "memory" in found or "cpu" in found or UNIFIED not in found:
+        return {name: found[name] for name in V1_CONTROLLERS if name in found}
+    return {UNIFIED: found[UNIFIED]}
+
+
+def _unescape(match: re.Match[str]) -> str:
+    return chr(int(match[1], 8))
+
+
+def is_unified() -> bool:
+    return UNIFIED in _mounts()
+
+
+def is_mounted() -> bool:
+    return bool(_mounts())
+
+
+def paths_of(pid: int | str) -> dict[str, str]:
+    """A process's group by controller, as the kernel names it."""
+    paths = {}
+    for line in filter(None, files.read(f"/proc/{pid}/cgroup").split("\n")):
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), path))
+    return paths
+
+
+def directory(controller: str, path: str) -> str | None:
+    """Where a group is mounted, if it is."""
+    point, root = _mounts().get(controller, ("", ""))
+    if point and is_within(path, root) and ".." not in path.split("/"):
+        return os.path.normpath(f"{point}/{path.removeprefix(root)}")
+    return None
+
+
+def groups_of(pid: int | str) -> dict[str, str]:
+    """A process's directory by controller, leaving out any that lies outside what is mounted."""
+    paths = paths_of(pid) if is_mounted() else {}
+    found = {name: directory(name, paths[name]) for name in _mounts() if name in paths}
+    return {name: folder for name, folder in found.items() if folder}
+
+
+def is_within(path: str, top: str) -> bool:
+    return f"{path}/".startswith(f"{top.rstrip('/')}/")
+
+
+def named_groups() -> dict[str, dict[str, list[str]]]:
+    """Every named job's directories in the whole visible hierarchy, by name and controller."""
+    found: dict[str, dict[str, list[str]]] = {}
+    walk_once = functools.cache(walk)  # Controllers may share a hierarchy.
+    for controller, (point, _) in _mounts().items():
+        for path in walk_once(point):
+            folder = os.path.basename(path)
+            if folder.startswith(PREFIX) and not folder.startswith(f"{PREFIX}."):
+                name = folder.removeprefix(PREFIX)
+                found.setdefault(name, {}).setdefault(controller, []).append(path)
+    return found

@@ -1,0 +1,290 @@
+"""One handle to one job's cgroups, from their making to their end."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import signal
+import sys
+
+assert sys.platform == "linux"
+
+from collections.abc import Callable, Iterator
+from subprocess import Popen
+from typing import Any
+
+from ..._values.records import IoUsage, Mechanism, MemoryUsage, ProcessUsage
+from ..common import attempts, new_key
+from ..protocol import Guard, Report
+from ..unix import files, procfs, signals, spawning, watchdog
+from ..unix.descriptors import Descriptor
+from . import assign, diagnosis, hierarchy, placement, registry
+from .accounting import Counters
+from .directory import PREFIX, if_present
+from .limits import CgroupControls
+from .liveness import Claim, is_detached
+from .oom_events import OomEvents
+
+
+def create_group(name: str | None, parent: CgroupJob | None) -> CgroupJob:
+    def make(key: int) -> CgroupJob:
+        group = CgroupJob(
+            key, *registry.create(name, parent.controls if parent else None), owns=True
+        )
+        if parent is None:
+            with contextlib.suppress(OSError):  # With no cpu controller, niceness counts as it is.
+                group.controls.compete_as_the_owner()
+        return group
+
+    return _with_reserve(make)
+
+
+def open_group(name: str) -> CgroupJob:
+    return _with_reserve(lambda key: CgroupJob(key, *registry.find(name), owns=False))
+
+
+def _with_reserve(make: Callable[[int], CgroupJob]) -> CgroupJob:
+    """The spare descriptors come first, since undoing a half-made job may need them."""
+    key = new_key()
+    try:
+        files.hold_spares(key)
+        return make(key)
+    except BaseException:
+        files.release_spares(key)
+        raise
+
+
+class CgroupJob:
+    has_reports = True
+    lacks: frozenset[str] = frozenset()
+
+    def __init__(self, key: int, tree: CgroupControls, claim: Claim, *, owns: bool) -> None:
+        self.controls = tree
+        self.mechanism: Mechanism = "cgroup-v2" if hierarchy.is_unified() else "cgroup-v1"
+        self._claim = claim
+        self._owns = self._is_maker = owns
+        self._order: watchdog.Order | None = None
+        self._origins: set[str] = set()  # Where the caller was, if it has assigned itself.
+        self._events: OomEvents | None = None
+        self._is_exclusive = False
+        self.key = key
+        self.meter_source = Counters(tree.memory_counters, tree.time_units)
+        try:
+            if owns:
+                self._order = watchdog.Order.for_groups("end", tree.directories)
+                claim.sign()
+                claim.may_lose_members = True
+            self._events = OomEvents(tree, self.key)
+            self._events.arm(is_new=owns)
+            self.meter_source.open(tree.cpu_counters())
+        except BaseException as error:
+            self.close(1)
+            if owns and isinstance(error, FileNotFoundError):
+                raise diagnosis.missing_file(error.filename) from error
+            raise
+
+    def repair(self) -> None:
+        with contextlib.suppress(OSError):
+            files.hold_spares(self.key)
+        with if_present():
+            self._claim.renew()
+            self.meter_source.repair(lambda: self.controls.home.file("cgroup.procs"))
+
+    @contextlib.contextmanager
+    def exclusive(self, timeout: float) -> Iterator[None]:
+        # Any of the job's files will do for a lock, and every handle has this one open already.
+        file = self.meter_source.descriptors[0]
+        if self._is_exclusive or not any(_try_lock(file) for _ in attempts(timeout)):
+            yield
+            return
+        self._is_exclusive = True
+        try:
+            yield
+        finally:
+            self._is_exclusive = False
+            if file.is_open():
+                with contextlib.suppress(OSError):
+                    fcntl.flock(file.number, fcntl.LOCK_UN)
+
+    def begin_run(self) -> bool:
+        self._running = Descriptor(os.open(self.controls.home.file("cgroup.procs"), os.O_RDONLY))
+        if is_free := _try_lock(self._running):
+            self._claim.may_lose_members = False
+        else:
+            self._running.close()
+        return is_free
+
+    def end_run(self) -> None:
+        self._claim.may_lose_members = self._is_maker
+        if self._running.is_open():
+            with contextlib.suppress(OSError):  # A child that is about to exec may have a copy.
+                fcntl.flock(self._running.number, fcntl.LOCK_UN)
+        self._running.close()
+
+    def query_memory(self) -> MemoryUsage:
+        return self.controls.query_memory()
+
+    def query_io(self) -> IoUsage:
+        return self.controls.query_io()
+
+    def processes(self) -> list[ProcessUsage]:
+        return list(filter(None, map(procfs.usage, self.pids())))
+
+    def pids(self) -> list[int]:
+        return self.controls.pids()
+
+    def spawn(self, args: Any, options: dict[str, Any], guard: Guard) -> Popen[Any]:
+        if hasattr(args, "__next__"):
+            args = list(args)  # It may be needed twice.
+        try:
+            return spawning.spawn(args, options, guard, self._work_to_join)
+        except OSError as error:
+            own_list = f"{self.controls.home.path}/cgroup.procs"
+            if error.errno != errno.EBUSY or error.filename != own_list:
+                raise
+        # A job has nested in this one meanwhile, so members now go in the leaf.
+        return spawning.spawn(args, options, guard, self._work_to_join)
+
+    def _work_to_join(self) -> spawning.Work:
+        self._come_within_reach()
+        return assign.work_to_join(self.controls)
+
+    def _come_within_reach(self) -> None:
+        if not self._is_maker:
+            placement.come_within_reach(self.controls.home.path)
+
+    def escape_risk(self, process: Popen[Any]) -> str | None:
+        return None
+
+    def assign(self, pid: int, children: bool) -> list[OSError]:
+        self._come_within_reach()
+        if pid != os.getpid() or not self._is_maker or self._origins:
+            return assign.assign(self.controls, pid, children)
+        own = hierarchy.groups_of("self")
+        refusals = assign.assign(self.controls, pid, children)
+        self._origins = {path for name, path in own.items() if name in self.controls.groups}
+        self._give_order("tidy")
+        return refusals
+
+    def kill(self, timeout: float) -> list[int]:
+        survivors = self.controls.kill(timeout)
+        if self._events:
+            self._events.forget_refused_forks()  # Killing forbids forks for a moment.
+        return survivors
+
+    def roots(self) -> list[int]:
+        return procfs.roots(self.pids())
+
+    def ask_to_leave(self, pids: list[int]) -> list[int]:
+        signals.send_signal(pids, signal.SIGTERM)
+        signals.send_signal(procfs.stopped(pids), signal.SIGCONT)  # Or they could not hear it.
+        return pids
+
+    def send_signal(self, pids: list[int], number: int) -> None:
+        signals.send_signal(pids, number)
+
+    def suspend(self) -> None:
+        self.controls.freezer.freeze()
+
+    def resume(self) -> None:
+        self.controls.freezer.thaw()
+
+    def is_suspended(self) -> bool:
+        return self.controls.freezer.is_frozen()
+
+    def enclosing_ooms(self) -> tuple[int, int | None]:
+        return self.controls.enclosing_ooms()
+
+    def reports(self, *, promptly: bool) -> list[Report]:
+        return self._events.reports(promptly=promptly) if self._events else []
+
+    def next_check(self) -> float | None:
+        return None
+
+    def wake_on_exit(self, pid: int) -> bool:
+        return self._events is None or self._events.wake_on_exit(pid)
+
+    def detach(self) -> None:
+        self._claim.mark_detached()
+        self._owns = False
+        if not self._origins:
+            self._give_order(None)
+
+    def _give_order(self, verb: str | None) -> None:
+        old, self._order = (
+            self._order,
+            watchdog.Order.for_groups(verb, self.controls.directories) if verb else None,
+        )
+        if old:
+            old.cancel()
+
+    def disown(self) -> None:
+        self._owns = self._is_maker = self._is_exclusive = False
+        self._claim.may_lose_members = False
+        self._order, self._origins = None, set()
+
+    def _release_events(self) -> None:
+        alarms, self._events = self._events, None
+        if alarms:
+            alarms.close()
+
+    def close(self, timeout: float) -> list[int]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(files.release_spares, self.key)
+            stack.callback(self._claim.release)
+            self.meter_source.close()
+            try:
+                return self._end(timeout)
+            except OSError:
+                self._end(timeout)  # Whatever failed, leave as little as can be.
+                raise
+
+    def _end(self, timeout: float) -> list[int]:
+        self._release_events()
+        if self._origins:
+            self._move_out()
+        if self._owns:
+            if survivors := self.controls.destroy(timeout):
+                return survivors  # The watchdog and the next job's sweep will try again.
+        else:
+            self._claim.release()
+            self._clear_if_unused()
+        if not (self._origins and self.controls.home.exists()):
+            self._give_order(None)
+        self._clear_enclosing_job()
+        return []
+
+    def _move_out(self) -> None:
+        """Move this process, and the other members, back to the cgroups that it came from."""
+        with if_present():
+            folder = next(iter(self.controls.member_dirs().values()))
+            for pid in files.read(f"{folder}/cgroup.procs").split():
+                for origin in self._origins:
+                    assign.move_back(int(pid), origin)
+
+    def _clear_if_unused(self) -> None:
+        """The last handle to an empty job takes it away, as on Windows."""
+        if self.controls.home.exists() and not self.pids():
+            with contextlib.suppress(PermissionError):
+                registry.clear_if_stale(
+                    {n: group.path for n, group in self.controls.groups.items()}
+                )
+
+    def _clear_enclosing_job(self) -> None:
+        """Remove a closed ``limit_self`` job whose directory stayed because this job was in it."""
+        paths = {name: os.path.dirname(group.path) for name, group in self.controls.groups.items()}
+        home = next(iter(paths.values()))
+        with contextlib.suppress(OSError):
+            if os.path.basename(home).startswith(PREFIX) and is_detached(home):
+                registry.clear_if_stale(paths)
+
+
+def _try_lock(file: Descriptor) -> bool:
+    """False only while someone else has it. A lock that cannot be had must not stop a kill."""
+    try:
+        fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True

@@ -1,0 +1,98 @@
+"""Telling a job that someone holds from one that a dead owner left behind.
+
+Each handle keeps a shared lock on the job's home directory, as a Windows handle keeps its job.
+A detached job has the sticky bit. So an unlocked job is stale, unless it is detached and in use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import stat
+import sys
+import weakref
+
+assert sys.platform == "linux"
+
+from ..._runtime.locks import after_fork, no_fork
+from ..unix import descriptors, files, watchdog
+
+# The owner's signature. It keeps the job from looking stale if the host closes the lock's file.
+_OWNER = "user.jobctl.owner"
+
+_held: weakref.WeakSet[Claim] = weakref.WeakSet()
+after_fork(_held.clear)
+
+
+def held_here() -> list[Claim]:
+    with no_fork:
+        return list(_held)
+
+
+def is_detached(home: str) -> bool:
+    return bool(os.stat(home).st_mode & stat.S_ISVTX)
+
+
+def has_live_owner(home: str) -> bool:
+    try:
+        return watchdog.signer_lives(os.getxattr(home, _OWNER).decode())
+    except OSError:
+        return False
+
+
+def is_held(home: str) -> bool:
+    """Whether any process has a handle to the job. Asking changes nothing."""
+    try:
+        Claim(home, exclusive=True).release()
+    except BlockingIOError:
+        return True
+    return has_live_owner(home)
+
+
+class Claim:
+    """``exclusive`` succeeds only on a job that no one holds, and raises ``BlockingIOError``."""
+
+    def __init__(self, path: str, *, exclusive: bool = False) -> None:
+        self.path = path
+        self.may_lose_members = False  # To another job of this process.
+        self._signer: int | None = None
+        self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+
+    def _lock(self, mode: int) -> None:
+        self._folder = descriptors.open_file(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            files.named(fcntl.flock, self._folder.number, mode)
+            self.inode = files.named(os.fstat, self._folder.number).st_ino
+        except OSError:
+            self._folder.close()
+            raise
+        with no_fork:
+            _held.add(self)
+
+    def renew(self) -> None:
+        """Take the lock again if it was lost, to a fork or to the host."""
+        if not self._folder.is_open() and os.stat(self.path).st_ino == self.inode:
+            self._lock(fcntl.LOCK_SH)
+
+    def sign(self) -> None:
+        with contextlib.suppress(OSError):  # Before Linux 5.7 a cgroup has no such attributes.
+            os.setxattr(self.path, _OWNER, watchdog.signature().encode())
+            self._signer = os.getpid()
+
+    def mark_detached(self) -> None:
+        mode = os.stat(self.path).st_mode
+        files.named(os.fchmod, self._folder.fileno(), stat.S_IMODE(mode) | stat.S_ISVTX)
+
+    def release(self) -> None:
+        with no_fork:
+            _held.discard(self)
+        with contextlib.suppress(OSError):
+            if self._signer == os.getpid() and os.stat(self.path).st_ino == self.inode:
+                os.removexattr(self.path, _OWNER)
+        try:
+            # Closing is not enough while a child that is about to exec has a copy.
+            if self._folder.is_open():
+                files.named(fcntl.flock, self._folder.number, fcntl.LOCK_UN)
+        finally:
+            self._folder.close()

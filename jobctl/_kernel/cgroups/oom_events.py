@@ -1,0 +1,150 @@
+"""Hearing that a job has met its own memory or pid limit, or that a member has exited."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+assert sys.platform == "linux"
+
+from ..protocol import Report
+from ..unix import descriptors, files
+from ..unix.descriptors import Descriptor
+from ..unix.port import port
+from . import hierarchy
+from .directory import Cgroup, if_present, leaf_of
+from .limits import CgroupControls
+
+
+class OomEvents:
+    def __init__(self, tree: CgroupControls, key: int) -> None:
+        self.controls, self._key = tree, key
+        self._memory = tree.controller("memory")
+        self._sources: list[Descriptor] = []
+        self._exit = Descriptor()
+        self._ooms = self._ooms_reported = self._refused_forks = 0
+        self._is_prompt = True
+
+    def arm(self, *, is_new: bool) -> None:
+        """Also for when the descriptors have been lost, to a fork or to the host."""
+        self.close()
+        if not is_new:
+            self.forget_refused_forks()
+        if (memory := self._memory) is None:
+            return
+        if hierarchy.is_unified():
+            self._sources = [descriptors.open_file(memory.file("memory.events"))]
+        else:
+            # v1 also reports an ancestor's OOM. The parent's count has only those, to subtract.
+            folders = (memory.path, os.path.dirname(memory.path))
+            self._sources = [_oom_eventfd(folder, required=is_new) for folder in folders]
+            if not is_new and self.controls.memory() is not None:
+                kills = memory.counters("memory.oom_control").get("oom_kill", 0)
+                self._ooms = max(self._ooms, kills)
+        self._watch(memory)
+
+    def _watch(self, memory: Cgroup) -> None:
+        if not hierarchy.is_unified():
+            port().watch(self._sources[0], self._key, descriptors.READ)
+        elif self._is_prompt or _leaves_killing_to_us(memory):
+            port().watch(self._sources[0], self._key, descriptors.URGENT)
+        # Stay asleep, since waking allocates. Linux kills an owner that shares the exceeded limit
+        # too, if it allocates while the killed process's memory is being freed.
+        elif port().unwatch(self._sources[0]):
+            port().wake()
+
+    def _count_ooms(self, memory: Cgroup) -> int:
+        if not (self._sources and all(source.is_open() for source in self._sources)):
+            self.arm(is_new=False)
+        if hierarchy.is_unified():
+            # "oom" counts this group's limit alone, but also rises when the kernel then finds room.
+            text = files.named(os.pread, self._sources[0].number, 4096, 0).decode()
+            if files.counters(text)["oom_kill"]:
+                self._ooms = _own_ooms(memory)
+        else:
+            # Read ours first. The kernel signals the parent first, so its count is never behind.
+            heard, outer = map(_take, self._sources)
+            if heard != outer and memory.exists():  # Removing the group signals the eventfd too.
+                self._ooms += heard - outer
+        self._watch(memory)
+        return self._ooms
+
+    def _count_refused_forks(self) -> int:
+        group = self.controls.controller("pids")
+        if group is None or not group.number("pids.max"):
+            return self._refused_forks
+        if local := group.counters("pids.events.local"):
+            return local["max"]
+        # Before Linux 6.11 a refusal is counted in the group that forked, not the one that is full.
+        return max(
+            inner.counters("pids.events").get("max", 0) for inner in group.subtree() or [group]
+        )
+
+    def forget_refused_forks(self) -> None:
+        with if_present():
+            self._refused_forks = self._count_refused_forks()
+
+    def reports(self, *, promptly: bool) -> list[Report]:
+        self._is_prompt = promptly
+        found: list[Report] = []
+        with if_present():
+            refused = self._count_refused_forks()
+            ooms = self._count_ooms(self._memory) if self._memory else 0
+            found += [("memory_limit", None)] * (ooms - self._ooms_reported)
+            if refused > self._refused_forks:  # One report, or a fork bomb would flood us.
+                found.append(("pid_limit", None))
+            self._ooms_reported, self._refused_forks = max(ooms, self._ooms_reported), refused
+        return found
+
+    def wake_on_exit(self, pid: int) -> bool:
+        # v1 cannot report an empty group. So wait for any one member to exit, and check again.
+        _release(self._exit)
+        try:
+            self._exit = descriptors.pidfd(pid)
+        except ProcessLookupError:
+            return False
+        port().watch(self._exit, self._key)
+        return True
+
+    def close(self) -> None:
+        _release(self._exit)
+        while self._sources:
+            _release(self._sources.pop())
+
+
+def _leaves_killing_to_us(job: Cgroup) -> bool:
+    """Whether an OOM may kill only some members, so that we must kill the rest."""
+    if not job.has("memory.oom.group"):
+        return True
+    # If the leaf meets its copy of the limit first, nested jobs are spared.
+    return leaf_of(job) is not None and bool(job.number("memory.oom.group"))
+
+
+def _own_ooms(job: Cgroup) -> int:
+    if not (local := job.counters("memory.events.local")):
+        return job.counters("memory.events").get("oom", 0)
+    # The leaf has a copy of the limit, and may meet it first.
+    inner = leaf_of(job)
+    return local["oom"] + (inner.counters("memory.events.local").get("oom", 0) if inner else 0)
+
+
+def _release(descriptor: Descriptor) -> None:
+    port().unwatch(descriptor)
+    descriptor.close()
+
+
+def _oom_eventfd(folder: str, *, required: bool) -> Descriptor:
+    bell = Descriptor(files.named(os.eventfd, 0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+    control = descriptors.open_file(f"{folder}/memory.oom_control")
+    try:
+        with contextlib.suppress(*(() if required else (PermissionError,))):
+            files.write(f"{folder}/cgroup.event_control", f"{bell.number} {control.number}")
+    finally:
+        control.close()
+    return bell
+
+
+def _take(eventfd: Descriptor) -> int:
+    """Read and reset its count."""
+    return int.from_bytes(eventfd.take(8), sys.byteorder)

@@ -1,0 +1,126 @@
+"""Where new jobs go: always beneath the caller's own group, so that its limits keep binding."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+
+assert sys.platform == "linux"
+
+from ..._runtime.locks import no_fork
+from ..._values.errors import UnsupportedError
+from ..common import attempts
+from ..unix import files
+from . import delegation, diagnosis, hierarchy, systemd
+from .directory import LEAF, PREFIX, Cgroup, copy_limits, fill_leaf
+
+_V2_CONTROLLERS = ("cpu", "memory", "pids", "io")
+REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+def bases() -> dict[str, str]:
+    """The directory to make jobs in, for each controller that we may use."""
+    if systemd.is_running():
+        with no_fork:  # One thread moves the process, and no other sees or forks it half moved.
+            if _needs_a_scope(path := systemd.own_path()):
+                delegation.move_to_own_scope(path)
+    own = _own_groups()
+    if not _is_writable(main := _main(own)):
+        raise diagnosis.not_writable(main)
+    if hierarchy.is_unified():
+        _prepare(main)
+        return own
+    return {name: path for name, path in own.items() if _is_writable(path)}
+
+
+def come_within_reach(directory: str) -> None:
+    """Get a scope if joining this v2 group needs one. It takes a writable common ancestor."""
+    if systemd.is_running() and (own := hierarchy.groups_of("self").get(hierarchy.UNIFIED)):
+        common = os.path.commonpath([own, directory])
+        if _is_writable(directory) and not _is_writable(f"{common}/cgroup.procs"):
+            with contextlib.suppress(UnsupportedError):  # The join will fail too, and say why.
+                bases()
+
+
+def _own_groups() -> dict[str, str]:
+    own = hierarchy.groups_of("self")
+    return {name: path.removesuffix(f"/{LEAF}") for name, path in own.items()}
+
+
+def _main(own: dict[str, str]) -> str:
+    """The group without which there can be no job."""
+    if main := own.get(hierarchy.UNIFIED) or own.get("cpuacct"):
+        return main
+    if own:
+        raise diagnosis.missing_controller("make a job", "cpuacct", "cgroup v1")
+    raise diagnosis.not_mounted()
+
+
+def bases_in(parent: dict[str, Cgroup]) -> dict[str, str]:
+    """The same, for a job that nests in another."""
+    paths = {name: os.path.dirname(group.file("cgroup.procs")) for name, group in parent.items()}
+    if hierarchy.is_unified():
+        # Even an empty parent needs its leaf, for the members that it may get later.
+        os.makedirs(f"{paths[hierarchy.UNIFIED]}/{LEAF}", exist_ok=True)
+        _prepare(paths[hierarchy.UNIFIED])
+    return paths
+
+
+def _is_writable(path: str) -> bool:
+    return os.access(path, os.W_OK, effective_ids=True)
+
+
+def _needs_a_scope(path: str) -> bool:
+    """Whether the process is in a group that systemd keeps for itself.
+
+    Jobs would seem to work there, until systemd erased their limits, moved their members, or
+    ended the owner for a job's OOM.
+    """
+    main = _main(_own_groups())
+    if os.statvfs(main).f_flag & os.ST_RDONLY:
+        return False  # A new scope would be read-only too.
+    if path == "/":
+        return not _is_writable(main)
+    if systemd.unit_around(path) != path:
+        return False
+    name = os.path.basename(main)
+    if name.startswith(PREFIX) and name != os.path.basename(path):
+        return False  # On v1 a process can be in a job and in any unit.
+    if path.endswith(".scope") and not _is_writable(main):
+        return True
+    return not systemd.is_delegated(path) or bool(os.geteuid() and not hierarchy.is_unified())
+
+
+def _prepare(base: str) -> None:
+    """Turn on v2's controllers for the children of ``base``."""
+    available = files.read(f"{base}/cgroup.controllers").split()
+    enabled = files.read(f"{base}/cgroup.subtree_control").split()
+    if wanted := [name for name in _V2_CONTROLLERS if name in available and name not in enabled]:
+        _enable(base, wanted)
+    with contextlib.suppress(PermissionError):  # The leaf may be another user's.
+        copy_limits(Cgroup(base))
+
+
+def _enable(base: str, controllers: list[str]) -> None:
+    for _ in attempts(5):
+        try:
+            # Only the true root may hold both processes and children with controllers. Without a
+            # process in the leaf, enabling cpu would even succeed, and leave the group unusable.
+            if os.path.exists(f"{base}/cgroup.type"):
+                fill_leaf(base)
+            words = " ".join(f"+{name}" for name in controllers)
+            return files.write(f"{base}/cgroup.subtree_control", words)
+        except OSError as error:
+            if error.errno == errno.EINVAL and "cpu" in controllers:  # Real-time processes.
+                controllers = [name for name in controllers if name != "cpu"]
+            elif error.errno in REFUSALS:
+                raise diagnosis.not_writable(error.filename or base) from error
+            elif error.errno == errno.ENOTSUP:
+                reason = f"{base} is part of a threaded subtree"
+                raise diagnosis.refusal(reason, "Start the program in a domain cgroup.") from error
+            elif error.errno != errno.EBUSY:
+                raise
+    reason = f"{base} holds processes that cannot be moved to a subgroup"
+    raise diagnosis.refusal(reason, "Start the program in a cgroup of its own.")

@@ -1,0 +1,128 @@
+"""Which processors a job's members may use, and how the job competes for them.
+
+Affinity is set on each thread, since few users are given the cpuset controller. Priority is the
+cgroup's weight, which needs no privilege to raise again. Both are noted in attributes of the job's
+directory, where every handle finds them.
+"""
+
+from __future__ import annotations
+
+import abc
+import errno
+import functools
+import os
+import sys
+
+assert sys.platform == "linux"
+
+from ..common import CORE, unsupported
+from ..unix import files, procfs
+from .directory import Cgroup, if_present
+
+_AFFINITY, _PRIORITY = "user.jobctl.affinity", "user.jobctl.priority"
+_NICE_STEP = 1.25  # Each step of nice divides a process's weight by this.
+
+
+class CpuSharing(abc.ABC):
+    home: Cgroup
+
+    def __init__(self) -> None:
+        self._owners_processors = frozenset(os.sched_getaffinity(0))
+        self._request: int | None = None
+
+    @abc.abstractmethod
+    def _set_weight(self, nanocores: int) -> None:
+        """One core is the weight of an ordinary process."""
+
+    @abc.abstractmethod
+    def _weight(self) -> int: ...
+
+    def affinity(self) -> frozenset[int] | None:
+        return _affinity_of(self.home)
+
+    def processors(self) -> frozenset[int] | None:
+        """What members get, if this job or one around it has an affinity."""
+        return _processors_in(self.home)
+
+    def usable_processors(self) -> frozenset[int]:
+        outer = next(iter(self.home.enclosing_jobs()), None)
+        return (outer and _processors_in(outer)) or self._owners_processors
+
+    def set_affinity(self, processors: frozenset[int] | None) -> None:
+        text = processors and " ".join(map(str, sorted(processors)))
+        _note(self.home, _AFFINITY, text or None, "set affinity")
+        for group in self.home.subtree():
+            members = functools.partial(_own_members, group)
+            procfs.set_affinity(members, _processors_in(group) or self._owners_processors)
+
+    def compete_as_the_owner(self) -> None:
+        """A process's niceness counts only within its cgroup, so the job has to take it over."""
+        if os.sched_getscheduler(0) == os.SCHED_IDLE:
+            self._set_weight(0)
+        elif niceness := os.nice(0):
+            self._set_weight(round(CORE / _NICE_STEP**niceness))
+
+    def set_cpu_weight(self, nanocores: int) -> None:
+        self._request = nanocores
+        if self.priority() is None:
+            self._set_weight(nanocores)
+
+    def priority(self) -> str | None:
+        return next(iter(_noted(self.home, _PRIORITY)), None)
+
+    def set_priority(self, priority: str | None) -> None:
+        noted = _noted(self.home, _PRIORITY)  # With the weight to go back to.
+        if priority is None and not noted:
+            return
+        before = self._weight()
+        usual = int(noted[1]) if noted else before
+        if priority is None:
+            self._set_weight(usual)
+        elif priority == "idle":
+            self._set_weight(0)
+        else:
+            self._set_weight(
+                round((self._request or CORE) / _NICE_STEP ** procfs.NICENESS[priority])
+            )
+        try:
+            _note(self.home, _PRIORITY, priority and f"{priority} {usual}", "set priority")
+        except OSError:
+            self._set_weight(before)
+            raise
+
+
+def _own_members(group: Cgroup) -> list[int]:
+    with if_present():
+        return [pid for pid in map(int, files.read(group.file("cgroup.procs")).split()) if pid]
+    return []
+
+
+def _affinity_of(group: Cgroup) -> frozenset[int] | None:
+    return frozenset(map(int, _noted(group, _AFFINITY))) or None
+
+
+def _processors_in(group: Cgroup) -> frozenset[int] | None:
+    outermost_first = [*reversed(group.enclosing_jobs()), group]
+    return functools.reduce(procfs.narrow, map(_affinity_of, outermost_first))
+
+
+def _noted(group: Cgroup, name: str) -> list[str]:
+    try:
+        return os.getxattr(group.path, name).decode().split()
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.ENOTSUP, errno.ENOENT):
+            raise
+    return []
+
+
+def _note(group: Cgroup, name: str, text: str | None, action: str) -> None:
+    path = os.path.dirname(group.file("cgroup.procs"))
+    try:
+        if text is not None:
+            os.setxattr(path, name, text.encode())
+        elif _noted(group, name):
+            os.removexattr(path, name)
+    except OSError as error:
+        if error.errno == errno.ENOTSUP:
+            raise unsupported(action, "it needs Linux 5.7 or later.") from error
+        raise

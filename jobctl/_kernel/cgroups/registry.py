@@ -1,0 +1,136 @@
+"""Making a job's directories, finding them by name, and clearing stale ones away."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+
+assert sys.platform == "linux"
+
+from ..._runtime.steps import shielded
+from ..common import name_is_taken, no_such_job
+from . import diagnosis, hierarchy, placement
+from .directory import PREFIX, Cgroup, if_present, walk
+from .limits import CgroupControls
+from .liveness import Claim, has_live_owner, held_here, is_detached, is_held
+from .v1 import V1Controls
+from .v2 import V2Controls
+
+_SWEEP_SECONDS = 2
+
+
+def controls_class() -> type[CgroupControls]:
+    return V2Controls if hierarchy.is_unified() else V1Controls
+
+
+def _tree(paths: dict[str, str]) -> CgroupControls:
+    return controls_class()({controller: Cgroup(path) for controller, path in paths.items()})
+
+
+def create(name: str | None, parent: CgroupControls | None) -> tuple[CgroupControls, Claim]:
+    bases = placement.bases_in(parent.groups) if parent else placement.bases()
+    _sweep(bases)
+    # No user's name starts with a dot.
+    directory = PREFIX + (name or f".{os.getpid()}-{os.urandom(4).hex()}")
+    paths = {controller: f"{base}/{directory}" for controller, base in bases.items()}
+    home, *others = dict.fromkeys(paths.values())
+    try:
+        claim = _make_home(home)
+        with contextlib.ExitStack() as undo:
+            undo.callback(claim.release)
+            undo.callback(os.rmdir, home)
+            for path in others:
+                os.mkdir(path)
+                undo.callback(os.rmdir, path)
+            tree = _tree(paths)
+            undo.pop_all()
+    except FileExistsError:
+        raise name_is_taken(name) from None
+    except OSError as error:
+        if error.errno in placement.REFUSALS:
+            raise diagnosis.not_writable(os.path.dirname(error.filename or home)) from error
+        raise
+    return tree, claim
+
+
+def _make_home(path: str) -> Claim:
+    # Until it is locked it looks stale, and another process may clear it away. Then start again.
+    while True:
+        os.mkdir(path)
+        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as undo:
+            undo.callback(os.rmdir, path)
+            claim = Claim(path)
+            undo.callback(claim.release)
+            is_ours = os.stat(path).st_ino == claim.inode
+            undo.pop_all()
+            if is_ours:
+                return claim
+            claim.release()
+
+
+def _sweep(bases: dict[str, str]) -> None:
+    base = next(iter(bases.values()))
+    ours = {claim.path for claim in held_here()}
+    for directory in os.listdir(base):
+        if directory.startswith(PREFIX) and f"{base}/{directory}" not in ours:
+            # What cannot be cleared, another user's perhaps, must not stop a new job.
+            with contextlib.suppress(OSError):
+                clear_if_stale({name: f"{top}/{directory}" for name, top in bases.items()})
+
+
+def clear_if_stale(paths: dict[str, str]) -> None:
+    with contextlib.suppress(BlockingIOError), if_present(), contextlib.ExitStack() as stack:
+        home = next(iter(paths.values()))
+        claim = Claim(home, exclusive=True)
+        stack.callback(claim.release)
+        tree = _tree({name: p for name, p in paths.items() if p == home or os.path.isdir(p)})
+        if tree.home.inode != claim.inode or has_live_owner(home):
+            return
+        if not (is_detached(home) and (tree.pids() or _holds_an_open_job(home))):
+            tree.destroy(_SWEEP_SECONDS)
+
+
+def _holds_an_open_job(home: str) -> bool:
+    nested = (path for path in walk(home)[1:] if os.path.basename(path).startswith(PREFIX))
+    return any(map(is_held, nested))
+
+
+def _is_live(home: str) -> bool:
+    """Whether the job still has a handle or a member."""
+    with if_present(), contextlib.suppress(PermissionError):
+        return is_held(home) or bool(Cgroup(home).pids())
+    return False
+
+
+def _homes(found: dict[str, list[str]]) -> list[str]:
+    return [home for home in next(iter(found.values()), []) if _is_live(home)]
+
+
+def list_names() -> list[str]:
+    def search() -> list[str]:
+        return [name for name, found in hierarchy.named_groups().items() if len(_homes(found)) == 1]
+
+    return shielded(search)
+
+
+def find(name: str) -> tuple[CgroupControls, Claim]:
+    found = hierarchy.named_groups().get(name, {})
+    homes = _homes(found)
+    if not homes or not (hierarchy.is_unified() or "cpuacct" in found):
+        raise no_such_job(name)
+    paths = {}
+    for index, (controller, candidates) in enumerate(found.items()):
+        if len(candidates := candidates if index else homes) > 1:
+            raise OSError(
+                errno.ENOTUNIQ, f"more than one job is named {name!r}: {', '.join(candidates)}"
+            )
+        paths[controller] = candidates[0]
+    with if_present(), contextlib.ExitStack() as undo:
+        claim = Claim(homes[0])
+        undo.callback(claim.release)
+        tree = _tree(paths)
+        undo.pop_all()
+        return tree, claim
+    raise no_such_job(name)

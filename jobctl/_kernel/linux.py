@@ -1,0 +1,67 @@
+"""Linux, as ``protocol.System``."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+assert sys.platform == "linux"
+
+from .._values.errors import UnsupportedError
+from . import other_unix as posix
+from .cgroups import hierarchy, job, registry, v1
+from .common import CORE, unsupported
+from .other_unix import MAX_WORKERS as MAX_WORKERS
+from .other_unix import NAME_PREFIXES as NAME_PREFIXES
+from .other_unix import exit_reason as exit_reason
+from .other_unix import port as port
+from .other_unix import processor_count as processor_count
+from .other_unix import pump as pump
+from .other_unix import start_for_asyncio as start_for_asyncio
+from .other_unix import start_worker as start_worker
+from .proctree.process_groups import ProcessGroups
+from .proctree.watched import WatchedJob
+from .protocol import Group, NewGroup
+from .unix import procfs
+
+MAX_MEMORY = v1.UNLIMITED - 1
+MEMORY_MEASURE = "Linux counts RAM plus swap."
+NO_IO_REASON = (
+    "the job has no io controller. It needs cgroup v2, and under systemd a scope or service that "
+    "root has delegated."
+)
+
+
+def create_group(wanted: NewGroup) -> Group:
+    try:
+        if not procfs.is_ours():
+            raise unsupported("make a job", "it needs a /proc of this pid namespace. Mount one.")
+        if wanted.parent is None or isinstance(wanted.parent, job.CgroupJob):
+            return job.create_group(wanted.name, wanted.parent)
+        raise unsupported("make a job", "its parent has no cgroup.")
+    except UnsupportedError as error:
+        if isinstance(wanted.parent, job.CgroupJob):  # It would be outside its parent's limits.
+            raise
+        if not wanted.best_effort:
+            raise posix.with_way_round(error) from error.__cause__
+        why = error._reason or str(error)
+    if not procfs.is_ours():
+        return ProcessGroups(why, wanted)
+    return WatchedJob(why, wanted)
+
+
+def open_group(name: str) -> Group:
+    return job.open_group(name) if procfs.is_ours() else posix.open_group(name)
+
+
+def list_names() -> list[str]:
+    return registry.list_names() if procfs.is_ours() else []
+
+
+def capacity() -> tuple[int, int]:
+    cpu, memory = [len(os.sched_getaffinity(0)) * CORE], [posix.capacity()[1]]
+    if procfs.is_ours():
+        own, tree = hierarchy.groups_of("self"), registry.controls_class()
+        cpu += tree.limits_on(own, "cpu").values()
+        memory += tree.limits_on(own, "memory").values()
+    return min(cpu), min(memory)

@@ -1,0 +1,78 @@
+"""A Unix-like system with no cgroups, such as macOS, as ``protocol.System``."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+assert sys.platform != "win32"
+
+from collections.abc import Callable
+from subprocess import Popen
+from typing import Any
+
+from .._values.errors import UnsupportedError
+from .._values.result import Reason
+from .common import CORE, no_such_job, unsupported
+from .proctree.process_groups import ProcessGroups
+from .protocol import Assign, Group, NewGroup
+from .unix.port import port as port
+from .unix.pump import Pump
+
+MAX_MEMORY = 2**63 - 1
+MAX_WORKERS = sys.maxsize
+NAME_PREFIXES: tuple[str, ...] = ()
+MEMORY_MEASURE = ""
+NO_IO_REASON = "this system keeps no I/O figures for a process tree."
+
+_SENT_TO_END = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def create_group(wanted: NewGroup) -> Group:
+    why = f"limits need Windows or Linux, and this is {sys.platform}."
+    if not wanted.best_effort:
+        raise with_way_round(unsupported("make a job", why))
+    return ProcessGroups(why, wanted)
+
+
+def with_way_round(error: UnsupportedError) -> UnsupportedError:
+    return error._advise("To run with nothing enforced by the kernel, pass best_effort=True.")
+
+
+def open_group(name: str) -> Group:
+    raise no_such_job(name)
+
+
+def list_names() -> list[str]:
+    return []
+
+
+def processor_count() -> int:
+    return os.sysconf("SC_NPROCESSORS_ONLN")
+
+
+def capacity() -> tuple[int, int]:
+    return processor_count() * CORE, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def exit_reason(returncode: int) -> Reason:
+    if returncode >= 0:
+        return "exited"
+    return "killed" if -returncode in _SENT_TO_END else "crashed"
+
+
+def pump(options: dict[str, Any], data: bytes) -> Pump:
+    return Pump(options, data)
+
+
+def start_for_asyncio(
+    start: Callable[[dict[str, Any]], Popen[Any]], options: dict[str, Any]
+) -> Popen[Any]:
+    return start(options)
+
+
+def start_worker(method: str, process: Any, assign: Assign) -> Any:
+    from .._pools import unix_workers
+
+    return unix_workers.start(method, process, lambda pid: assign(pid, children=False))

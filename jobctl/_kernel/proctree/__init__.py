@@ -1,0 +1,1 @@
+"""The "posix" mechanism: following a tree where no kernel object can be had."""

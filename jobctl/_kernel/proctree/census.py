@@ -1,0 +1,147 @@
+"""Finding a marked tree in ``/proc``, and adding up its CPU time.
+
+The mark is a random value of RLIMIT_LOCKS, a limit that Linux has ignored since 2.4.25. Unlike a
+variable in the environment it survives ``env -i``, and unlike a subreaper it changes nothing for
+the owner. The soft limit names a process's innermost job, and the hard one its outermost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import sys
+from collections.abc import Sequence
+
+assert sys.platform == "linux"
+
+from ..unix import files, procfs
+from .ledger import Ledger, Reading
+
+_LOCKS = 10
+_LEAST, _MOST = sys.maxsize // 8, sys.maxsize // 2  # Far above what anyone would set.
+
+
+def new_mark() -> int:
+    """A soft limit cannot be above the hard one, which may be an enclosing job's mark."""
+    hard = resource.getrlimit(_LOCKS)[1]
+    most = hard if _LEAST < hard < _MOST else _MOST
+    return _LEAST + int.from_bytes(os.urandom(8)) % (most - _LEAST)
+
+
+def put_mark(pid: int, mark: int) -> None:
+    """One that cannot be marked is still found for as long as its ancestors are."""
+    with contextlib.suppress(OSError, ValueError):
+        hard = resource.prlimit(pid, _LOCKS)[1]
+        resource.prlimit(pid, _LOCKS, (mark, mark if hard == resource.RLIM_INFINITY else hard))
+
+
+def mark_caller(mark: int | None) -> None:
+    """The hard limit is left alone, since it could never be raised again."""
+    with contextlib.suppress(OSError, ValueError):
+        hard = resource.getrlimit(_LOCKS)[1]
+        resource.setrlimit(_LOCKS, (hard if mark is None else mark, hard))
+
+
+def has_mark(pid: int, marks: set[int]) -> bool:
+    try:
+        return not marks.isdisjoint(resource.prlimit(pid, _LOCKS))
+    except OSError:
+        return False
+
+
+_TICK = 1 / os.sysconf("SC_CLK_TCK")
+_NEWEST_PIDS = 1024
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+class Process:
+    __slots__ = ("birth", "is_alive", "is_stopped", "parent", "resident_bytes", "system", "user")
+
+    def __init__(self, pid: int) -> None:
+        fields = procfs.stat(pid)
+        self.parent, self.birth = int(fields[1]), fields[19]
+        # A process whose first thread has exited looks like a zombie.
+        self.is_alive = fields[0] not in "ZX" or int(fields[17]) > 1
+        self.is_stopped = fields[0] in "TtZD"  # In D, it may wait for a stopped child's exec.
+        self.user: Reading = self.parent, int(fields[11]) * _TICK, int(fields[13]) * _TICK
+        self.system: Reading = self.parent, int(fields[12]) * _TICK, int(fields[14]) * _TICK
+        self.resident_bytes = int(fields[21]) * _PAGE
+
+
+def _read(pid: int) -> Process | None:
+    with contextlib.suppress(*procfs.GONE, PermissionError):
+        return Process(pid)
+    return None
+
+
+def _everyone() -> dict[str, int]:
+    """Each pid, with an inode that differs for a later process of the same pid."""
+    with os.scandir("/proc") as entries:
+        return {entry.name: entry.inode() for entry in entries if entry.name.isdigit()}
+
+
+def _newest() -> dict[str, int]:
+    """The same for the latest pids. A listing would take a descriptor, and this takes a spare."""
+    last, found = int(files.read("/proc/loadavg").split()[-1]), {}
+    for pid in range(max(last - _NEWEST_PIDS, 0) + 1, last + 1):
+        with contextlib.suppress(*procfs.GONE, PermissionError):
+            inode = os.stat(f"/proc/{pid}").st_ino
+            if procfs.stat(pid)[35] != "-1":  # A thread has no exit signal.
+                found[str(pid)] = inode
+    return found
+
+
+class Census:
+    """A member has the mark, or was first seen as the child of a member. It stays one for life."""
+
+    def __init__(self, mark: int) -> None:
+        self.members: dict[int, Process] = {}
+        self.user, self.system = Ledger(), Ledger()
+        self.marks = {mark}  # With those of the jobs inside it.
+        self._judged = _everyone()
+
+    def add(self, pid: int, *, is_new: bool) -> None:
+        if pid in self.members or not (process := _read(pid)):
+            return
+        self.members[pid] = process
+        if not is_new:
+            self.user.leave_out(process.user)
+            self.system.leave_out(process.system)
+        self._count(())
+
+    def update(self, exits: Sequence[tuple[int, float, float]]) -> None:
+        try:
+            everyone = _everyone()
+        except OSError as error:
+            if error.errno not in files.SHORTAGE:
+                raise
+            everyone = self._judged | _newest()
+        before, now = self.members, {}
+        for pid, known in before.items():
+            if (process := _read(pid)) and process.birth == known.birth:
+                now[pid] = process
+        # A parent may have waited for its child just after it was read.
+        for parent in {before[pid].parent for pid in before.keys() - now.keys()} & now.keys():
+            now[parent] = _read(parent) or now[parent]
+        new = [int(name) for name, _ in everyone.items() - self._judged.items()]
+        candidates = {pid: p for pid in new if pid not in before and (p := _read(pid))}
+        # Parents first: by birth, and within one tick by pid.
+        for pid, process in sorted(candidates.items(), key=lambda p: (int(p[1].birth), p[0])):
+            is_child = process.parent in now and process.parent != os.getpid()
+            if is_child or has_mark(pid, self.marks):
+                now[pid] = process
+        self.members, self._judged = now, everyone
+        self._count(exits)
+
+    def _count(self, exits: Sequence[tuple[int, float, float]]) -> None:
+        user = {pid: process.user for pid, process in self.members.items()}
+        system = {pid: process.system for pid, process in self.members.items()}
+        self.user.update(user, {pid: seconds for pid, seconds, _ in exits})
+        self.system.update(system, {pid: seconds for pid, _, seconds in exits})
+
+    def live(self) -> list[int]:
+        return sorted(pid for pid, process in self.members.items() if process.is_alive)
+
+    def resident_bytes(self) -> int:
+        return sum(process.resident_bytes for process in self.members.values())

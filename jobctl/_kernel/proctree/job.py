@@ -1,0 +1,311 @@
+"""The "posix" mechanism: a job that no kernel object holds. Subclasses find its members."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from subprocess import Popen
+from typing import Any, Final, Self, TypeVar
+
+assert sys.platform != "win32"
+
+from ..._runtime.steps import shielded
+from ..._values.records import IoUsage, MemoryUsage
+from ..common import attempts, new_key, unsupported
+from ..protocol import NewGroup, Report
+from ..unix import files
+
+
+def report_usage(process: Any, report: Callable[[int, resource.struct_rusage], None]) -> None:
+    """Have ``report(pid, usage)`` called when the command is waited for.
+
+    ``Popen`` reaps in two private methods, and these take their place on this one object.
+    """
+    if type(process).__module__ != subprocess.__name__:  # gevent's is reaped by its own loop.
+        return
+    pid, reference = process.pid, weakref.ref(process)  # A dropped Popen must still be collected.
+
+    def try_wait(flags: int) -> tuple[int, int]:
+        try:
+            reaped, status, usage = os.wait4(pid, flags)
+        except ChildProcessError:  # The host has reaped it, or ignores SIGCHLD.
+            return pid, 0
+        if reaped:
+            report(pid, usage)
+        return reaped, status
+
+    def _internal_poll(_deadstate: object = None, is_late: Any = sys.is_finalizing) -> int | None:
+        if _deadstate is not None and is_late():  # wait4 imports a module, and no longer can.
+            return None
+        if (process := reference()) is None:
+            try_wait(os.WNOHANG)
+            return 0
+        if process.returncode is None and process._waitpid_lock.acquire(False):
+            try:
+                if process.returncode is None and (answer := try_wait(os.WNOHANG))[0]:
+                    process.returncode = os.waitstatus_to_exitcode(answer[1])
+            finally:
+                process._waitpid_lock.release()
+        return process.returncode  # type: ignore[no-any-return]
+
+    vars(process).update(_try_wait=try_wait, _internal_poll=_internal_poll)
+
+
+T = TypeVar("T")
+
+_STOP_SECONDS = 2
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+class NoControls:
+    """Refuses every limit. ``why`` says what a real job would take."""
+
+    def __init__(self, why: str, parent: NoControls | None) -> None:
+        self._why, self._parent = why, parent
+        self.watched_memory: int | None = None
+        self.oom_ends_tree = True
+
+    def cpu(self) -> int | None:
+        return None
+
+    def memory(self) -> int | None:
+        return self.watched_memory
+
+    def max_pids(self) -> int | None:
+        return None
+
+    def set_cpu(self, nanocores: int | None) -> None:
+        self._refuse("cap CPU", nanocores)
+
+    def set_memory(self, size: int | None) -> None:
+        self._refuse("cap memory", size)
+        self.watched_memory = None
+
+    def watch_memory(self, size: int) -> bool:
+        return False
+
+    def set_max_pids(self, count: int | None) -> None:
+        self._refuse("cap processes", count)
+
+    def set_cpu_weight(self, nanocores: int) -> None:
+        self._refuse("weigh CPU", nanocores)
+
+    def set_soft_memory(self, size: int) -> None:
+        self._refuse("set a soft memory limit", size)
+
+    def affinity(self) -> frozenset[int] | None:
+        return None
+
+    def priority(self) -> str | None:
+        return None
+
+    def set_affinity(self, processors: frozenset[int] | None) -> None:
+        self._refuse("set affinity", processors)
+
+    def set_priority(self, priority: str | None) -> None:
+        self._refuse("set priority", priority)
+
+    def usable_processors(self) -> frozenset[int]:
+        return frozenset(range(os.sysconf("SC_NPROCESSORS_ONLN")))
+
+    def enclosing_limits(self) -> tuple[int | None, int | None]:
+        if self._parent is None:
+            return None, None
+        limits = (self._parent.watched_memory, self._parent.enclosing_limits()[1])
+        return None, min(filter(None, limits), default=None)
+
+    def set_oom_kill(self, whole_tree: bool) -> None:
+        self.oom_ends_tree = whole_tree
+
+    def _refuse(self, action: str, amount: object) -> None:
+        if amount is not None:
+            raise unsupported(action, self._why)
+
+
+class FollowedJob(abc.ABC):
+    mechanism: Final = "posix"
+    has_reports = True
+
+    controls: NoControls
+
+    def __init__(self, wanted: NewGroup) -> None:
+        self.lacks = frozenset(["containment", *["name"] * (wanted.name is not None)])
+        self.key = new_key()
+        self._parent: Self | None = wanted.parent if isinstance(wanted.parent, type(self)) else None
+        self._children: set[Self] = set()
+        # Here a query changes what is known. Nested jobs share the lock, in a list for forks' sake.
+        self._locks: list[threading.RLock] = (
+            self._parent._locks if self._parent else [threading.RLock()]
+        )
+        self._is_suspended = False
+        self._enclosing_ooms: tuple[int, int | None] = 0, None
+        self._owns = True
+        self._holds_caller = False
+        self._exits: deque[tuple[int, float, float]] = deque()  # With user and system seconds.
+        self._largest_process = 0
+        files.hold_spares(self.key)
+        if self._parent:
+            self._parent._children.add(self)
+
+    @property
+    def _lock(self) -> threading.RLock:
+        return self._locks[0]
+
+    def _lineage(self) -> list[Self]:
+        """This job and those around it. A member of this one is a member of each."""
+        return [self, *self._parent._lineage()] if self._parent else [self]
+
+    def _subtree(self) -> list[Self]:
+        return [self, *(group for child in self._children for group in child._subtree())]
+
+    @property
+    def meter_source(self) -> Callable[[bool], dict[str, int]]:
+        return lambda with_memory: self._locked(lambda: self._figures(with_memory))
+
+    def _figures(self, with_memory: bool) -> dict[str, int]:
+        user, system = self._cpu_seconds()
+        memory = self.query_memory() if with_memory else MemoryUsage()
+        figures = {"charged_bytes": memory.charged_bytes, "peak_bytes": memory.peak_bytes}
+        figures |= {"user_ns": max(round(user * 1e9), 0), "system_ns": max(round(system * 1e9), 0)}
+        return {name: value for name, value in figures.items() if value is not None}
+
+    @abc.abstractmethod
+    def query_memory(self) -> MemoryUsage: ...
+
+    @abc.abstractmethod
+    def _cpu_seconds(self) -> tuple[float, float]:
+        """User and system time."""
+
+    @abc.abstractmethod
+    def _dismiss_watchdog(self) -> None: ...
+
+    @abc.abstractmethod
+    def _kill(self, timeout: float) -> list[int]: ...
+
+    @abc.abstractmethod
+    def pids(self) -> list[int]: ...
+
+    @abc.abstractmethod
+    def send_signal(self, pids: list[int], number: int) -> None: ...
+
+    def _running(self) -> list[int]:
+        """Members that are known not to have stopped yet."""
+        return []
+
+    def kill(self, timeout: float) -> list[int]:
+        with self._lock:
+            for group in self._subtree():
+                group._is_suspended = False
+            return self._kill(timeout)
+
+    def roots(self) -> list[int]:
+        return self.pids()
+
+    def ask_to_leave(self, pids: list[int]) -> list[int]:
+        self.send_signal(pids, signal.SIGTERM)
+        self.send_signal(pids, signal.SIGCONT)  # One that is stopped could not hear it.
+        return pids
+
+    def suspend(self) -> None:
+        self._is_suspended = True
+        signalled: set[int] = set()
+        for _ in attempts(_STOP_SECONDS):  # Until all have stopped, and none was born meanwhile.
+            running = self._running()
+            if new := set(self.pids()) - signalled:
+                self.send_signal(sorted(new), signal.SIGSTOP)
+                signalled |= new
+            elif not running:
+                break
+
+    def resume(self) -> None:
+        was_suspended, self._is_suspended = self._is_suspended, False
+        if was_suspended and not self.is_suspended():
+            held = {pid for group in self._subtree() if group._is_suspended for pid in group.pids()}
+            self.send_signal([pid for pid in self.pids() if pid not in held], signal.SIGCONT)
+
+    def is_suspended(self) -> bool:
+        return any(group._is_suspended for group in self._lineage())
+
+    def enclosing_ooms(self) -> tuple[int, int | None]:
+        return self._enclosing_ooms
+
+    def _locked(self, query: Callable[[], T]) -> T:
+        def locked() -> T:
+            with self._lock:
+                return query()
+
+        return shielded(locked)
+
+    def _note_exit(self, pid: int, usage: resource.struct_rusage) -> None:
+        """Called in whichever thread waits for a command."""
+        # Linux starts a new program's figure at its parent's, so a smaller one says nothing.
+        floor = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if sys.platform == "linux" else 0
+        largest = usage.ru_maxrss * _RSS_UNIT if usage.ru_maxrss > floor else 0
+        for group in self._lineage():
+            group._exits.append((pid, usage.ru_utime, usage.ru_stime))
+            group._largest_process = max(group._largest_process, largest)
+
+    def query_io(self) -> IoUsage:
+        return IoUsage()
+
+    def escape_risk(self, process: Popen[Any]) -> str | None:
+        return None
+
+    def exclusive(self, timeout: float) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()  # With no name, it has no other handle.
+
+    def repair(self) -> None:
+        with contextlib.suppress(OSError):
+            files.hold_spares(self.key)
+
+    def begin_run(self) -> bool:
+        return True
+
+    def end_run(self) -> None:
+        return None
+
+    def reports(self, *, promptly: bool) -> list[Report]:
+        return []
+
+    def next_check(self) -> float | None:
+        return None
+
+    def wake_on_exit(self, pid: int) -> bool:
+        return True  # The next check will see it.
+
+    def detach(self) -> None:
+        if not self._holds_caller:
+            raise unsupported(
+                "detach the job", "only its owner knows its members. It needs a cgroup."
+            )
+        self._owns = False
+        self._dismiss_watchdog()
+
+    def disown(self) -> None:
+        self._locks[0] = threading.RLock()
+        self._owns = self._holds_caller = False
+
+    def close(self, timeout: float) -> list[int]:
+        try:
+            if self._owns and (survivors := self.kill(timeout)):
+                return survivors  # The watchdog will try too.
+            if self._owns:
+                self._dismiss_watchdog()
+            return []
+        finally:
+            files.release_spares(self.key)
+            if self._parent:
+                self._parent._children.discard(self)
+
+
+def others(pids: list[int]) -> list[int]:
+    return [pid for pid in pids if pid != os.getpid()]

@@ -1,0 +1,171 @@
+"""The "posix" mechanism with no ``/proc``: each command leads a process group.
+
+Processes cannot be listed, so a group that has any stands for them all, under its leader's id.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import weakref
+
+assert sys.platform != "win32"
+
+from subprocess import Popen
+from typing import Any
+
+from ..._values.records import MemoryUsage, ProcessUsage
+from ..common import attempts, no_such_process
+from ..protocol import Guard, NewGroup, Report
+from ..unix import signals, spawning
+from . import group_watchdog, job
+from .job import FollowedJob, NoControls, others
+
+_CHECK_SECONDS = 0.1
+_ZOMBIE_SECONDS = 0.5  # After SIGKILL, what still answers is dead and waiting to be reaped.
+
+
+class ProcessGroups(FollowedJob):
+    def __init__(self, why: str, wanted: NewGroup) -> None:
+        super().__init__(wanted)
+        self.controls = NoControls(why, self._parent.controls if self._parent else None)
+        self.lacks |= {"cpu_timeout"}
+        # Each leader's id, with its Popen if jobctl started it.
+        self._leaders: dict[int, weakref.ref[Popen[Any]] | None] = {}
+        self._groups: set[int] = set()  # Those that jobctl made. Another's may hold outsiders.
+        self._gone: set[int] = set()  # Leaders whose ids may now name only their groups.
+        self._user = self._system = 0.0
+
+    def spawn(self, args: Any, options: dict[str, Any], guard: Guard) -> Popen[Any]:
+        def adopt(process: Popen[Any]) -> None:
+            job.report_usage(process, self._note_exit)
+            self._add(process.pid, weakref.ref(process))
+
+        if not options.get("start_new_session") and options.get("process_group") is None:
+            options = {**options, "process_group": 0}
+
+        def start() -> Popen[Any]:
+            return spawning.spawn(args, options, guard, lambda: spawning.Work(adopt=adopt))
+
+        guard(group_watchdog.start)
+        # Until it is adopted it is in no job, so that is one step. Only a fork needs the caller.
+        return start() if options.get("preexec_fn") else guard(start)
+
+    def assign(self, pid: int, children: bool) -> list[OSError]:
+        if pid == os.getpid():
+            self._holds_caller = True
+            return []
+        if pid >= 2**31 or _has_exited(pid):
+            raise no_such_process(pid)
+        os.kill(pid, 0)  # One that is not ours to end is refused now.
+        group_watchdog.start()
+        self._add(pid, self._leaders.get(pid))
+        return []
+
+    def _add(self, pid: int, process: weakref.ref[Popen[Any]] | None) -> None:
+        with self._lock:
+            for group in self._lineage():
+                group._leaders[pid] = process
+                group._gone.discard(pid)
+                if process:
+                    group._groups.add(pid)
+            group_watchdog.add(pid, *[-pid] * (pid in self._groups))
+
+    def pids(self) -> list[int]:
+        return self._locked(self._list)
+
+    def _list(self) -> list[int]:
+        for pid, reference in list(self._leaders.items()):
+            process = reference and reference()
+            if pid not in self._gone and (
+                process.poll() is not None if process else _has_exited(pid)
+            ):
+                self._gone.add(pid)
+                group_watchdog.remove(pid)
+            if pid in self._gone and not (pid in self._groups and _send(-pid, 0)):
+                self._forget(pid)
+        return sorted([*self._leaders, *[os.getpid()] * self._holds_caller])
+
+    def _forget(self, pid: int) -> None:
+        del self._leaders[pid]
+        self._gone.discard(pid)
+        self._groups.discard(pid)
+        group_watchdog.remove(pid, -pid)
+
+    def send_signal(self, pids: list[int], number: int) -> None:
+        signals.check_signal(number)
+        with self._lock:
+            for pid in others(pids):
+                # A leader that is in its own group must not get it twice.
+                is_inside = pid in self._groups and _group_of(pid) == pid
+                if pid in self._groups:
+                    _send(-pid, number)
+                if not (is_inside or pid in self._gone):
+                    _send(pid, number)
+
+    def _kill(self, timeout: float) -> list[int]:
+        with self._lock:
+            for _ in attempts(min(timeout, _ZOMBIE_SECONDS)):
+                if not (pids := others(self._list())):
+                    return []
+                self.send_signal(pids, signal.SIGKILL)
+            for _ in attempts(timeout):
+                pids = others(self._list())
+                if not (survivors := [p for p in pids if self._leaders[p] and p not in self._gone]):
+                    for pid in pids if timeout else ():
+                        self._forget(pid)
+                    break
+            return survivors
+
+    def reports(self, *, promptly: bool) -> list[Report]:
+        self.pids()  # An empty group's id must be forgotten before it can be used again.
+        return []
+
+    def next_check(self) -> float | None:
+        return _CHECK_SECONDS if self._leaders else None
+
+    def processes(self) -> list[ProcessUsage]:
+        return [ProcessUsage(pid=pid) for pid in self.pids()]
+
+    def query_memory(self) -> MemoryUsage:
+        self.pids()
+        return MemoryUsage(peak_bytes=self._largest_process or None)
+
+    def _cpu_seconds(self) -> tuple[float, float]:
+        self._list()
+        while self._exits:
+            _, user, system = self._exits.popleft()
+            self._user, self._system = self._user + user, self._system + system
+        return self._user, self._system
+
+    def _dismiss_watchdog(self) -> None:
+        for pid in self._leaders:
+            group_watchdog.remove(pid, -pid)
+
+    def disown(self) -> None:
+        super().disown()
+        self._leaders = dict.fromkeys(self._leaders)  # They are not this process's to reap.
+
+
+def _send(target: int, number: int) -> bool:
+    try:
+        os.kill(target, number)
+    except (ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
+        return False
+    return True
+
+
+def _group_of(pid: int) -> int | None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        return os.getpgid(pid)
+    return None
+
+
+def _has_exited(pid: int) -> bool:
+    """A zombie counts if it is our child, and Python has ``waitid``: on macOS, from 3.13."""
+    with contextlib.suppress(ChildProcessError):
+        if waitid := getattr(os, "waitid", None):
+            return waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    return _group_of(pid) is None

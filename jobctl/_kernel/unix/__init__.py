@@ -1,0 +1,1 @@
+"""What Unix-like systems share: starting a command, descriptors, /proc and the watchdog."""

@@ -1,0 +1,192 @@
+"""Descriptors that jobctl keeps, in a process whose host may close them all.
+
+After ``os.closerange`` a number can belong to one of the host's own files. So each descriptor is
+recognised before it is used or closed. A forked child loses them all at once, and in both cases
+their holders open new ones when they next need them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import functools
+import os
+import select
+import signal
+import sys
+import weakref
+from typing import Any
+
+assert sys.platform != "win32"
+
+from ..._runtime.locks import after_fork, no_fork
+from ..._runtime.steps import are_green
+from ..common import no_such_process
+
+# Linux lets an open file name the signal for its O_ASYNC events. Naming the default one changes
+# nothing, and is a mark that is quick to read and tells even two eventfds apart.
+MARK = int(signal.SIGIO)
+
+# Its calls keep the GIL, so that a check gives the host's threads no turn to outdate it.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_kept: dict[int, weakref.ref[Descriptor]] = {}
+_NO_ARGUMENT = ctypes.c_int.from_param(-1)
+_ONE_BYTE = ctypes.c_size_t(1)
+
+
+class Descriptor:
+    """Takes over ``number``, and closes it at the latest when it is collected."""
+
+    def __init__(self, number: int = -1) -> None:
+        self.number = -1
+        self.argument = _NO_ARGUMENT  # The number, ready for ctypes.
+        if number >= 0:
+            self.replace(number)
+
+    def replace(self, number: int) -> None:
+        self.close()
+        try:
+            if number <= 2:  # A daemon that has closed these expects to get them back.
+                number, low = fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, 3), number
+                os.close(low)
+            if (reference := _kept.pop(number, None)) and (earlier := reference()):
+                earlier.give_up()
+            if sys.platform == "linux":
+                _libc.fcntl(number, fcntl.F_SETSIG, MARK)
+            self._identity = MARK if sys.platform == "linux" else _identify(number)
+        except OSError:
+            os.close(number)
+            raise
+        # Not __del__, which would run for closed ones too, and swallow a handler's exception.
+        close = functools.partial(_close_collected, number, self._identity)
+        _kept[number] = weakref.ref(self, close)
+        self.number, self.argument = number, ctypes.c_int.from_param(number)
+
+    def is_open(self) -> bool:
+        return self.number >= 0 and _has_identity(self.number, self._identity)
+
+    def fileno(self) -> int:
+        if not self.is_open():
+            raise OSError(errno.EBADF, "this program has closed one of jobctl's descriptors")
+        return self.number
+
+    def take(self, most: int) -> bytes:
+        """Read from one that never blocks. Empty if it has nothing, or has been lost."""
+        buffer, size = ctypes.create_string_buffer(most), ctypes.c_size_t(most)
+        count = self.is_open() and _libc.read(self.argument, buffer, size)
+        return buffer.raw[: max(count, 0)]
+
+    def nudge(self) -> None:
+        """Write a byte to a pipe that never blocks, unless it is full or has been lost."""
+        if self.is_open():
+            _libc.write(self.argument, b"!", _ONE_BYTE)
+
+    def give_up(self) -> int:
+        """The number, which the caller must close."""
+        number, self.number, self.argument = self.number, -1, _NO_ARGUMENT
+        if (reference := _kept.get(number)) and reference() is self:
+            del _kept[number]
+        return number
+
+    def close(self) -> None:
+        if (number := self.give_up()) >= 0:
+            close = os.close if are_green() else _libc.close  # A hub wants to hear of it.
+            if _has_identity(number, self._identity):
+                close(number)
+
+
+def _close_collected(
+    number: int, identity: object, reference: object, is_late: Any = sys.is_finalizing
+) -> None:
+    if not is_late() and _kept.get(number) is reference:
+        del _kept[number]
+        if _has_identity(number, identity):
+            os.close(number)
+
+
+def _has_identity(number: int, identity: object) -> bool:
+    try:
+        return _identify(number) == identity
+    except OSError:
+        return False
+
+
+def _identify(number: int) -> object:
+    if sys.platform == "linux":
+        return _libc.fcntl(number, fcntl.F_GETSIG)
+    status = os.fstat(number)
+    return status.st_dev, status.st_ino
+
+
+def open_file(path: str, flags: int = os.O_RDONLY) -> Descriptor:
+    with no_fork:
+        return Descriptor(os.open(path, flags))
+
+
+def pair(first: int, second: int) -> tuple[Descriptor, Descriptor]:
+    try:
+        kept = Descriptor(first)
+    except OSError:
+        os.close(second)
+        raise
+    return kept, Descriptor(second)
+
+
+def pipe() -> tuple[Descriptor, Descriptor]:
+    with no_fork:  # A child with a copy of one end would keep the other from seeing it close.
+        return pair(*os.pipe())
+
+
+@after_fork
+def _close_all() -> None:
+    global _kept
+    inherited, _kept = _kept, {}
+    for reference in inherited.values():
+        if descriptor := reference():
+            descriptor.close()
+
+
+_SYS_PIDFD_OPEN = 434
+
+
+def pidfd(pid: int) -> Descriptor:
+    """Becomes readable when the process exits. It is not open if none is to be had."""
+    if sys.platform == "linux":
+        # Not os.pidfd_open: Pythons built for old kernels, conda's among them, leave it out.
+        if (number := _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)) >= 0:
+            return Descriptor(number)
+        if ctypes.get_errno() == errno.ESRCH:
+            raise no_such_process(pid)
+    return Descriptor()
+
+
+READ, URGENT, WRITE = 1, 2, 4  # POLLIN, POLLPRI and POLLOUT, which eventlet may take away.
+
+
+def poll(events: dict[int, int], timeout: float) -> list[int]:
+    """The descriptors that are ready, or closed."""
+    if hasattr(select, "poll"):  # select() fails on descriptors past 1023.
+        poller = select.poll()
+        for number, event in events.items():
+            poller.register(number, event)
+        return [number for number, _ in poller.poll(timeout * 1000)]
+    readers = [number for number, event in events.items() if event == READ]
+    writers = [number for number, event in events.items() if event == WRITE]
+    readable, writable, _ = select.select(readers, writers, [], timeout)
+    return readable + writable
+
+
+def poll_shared(events: dict[int, int], timeout: float) -> list[int]:
+    """The same, for descriptors that another thread may close meanwhile."""
+    if hasattr(select, "poll"):
+        return poll(events, timeout)
+    # eventlet lets one thread wait on a number, so the next file to get it would be refused.
+    with contextlib.ExitStack() as stack:
+        originals = {}
+        for number in events:
+            copy = stack.enter_context(contextlib.closing(Descriptor(os.dup(number))))
+            originals[copy.number] = number
+        ready = poll({copy: events[number] for copy, number in originals.items()}, timeout)
+        return [originals[copy] for copy in ready]

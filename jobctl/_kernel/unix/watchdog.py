@@ -1,0 +1,230 @@
+"""Ending jobs when their owner dies, which Linux does not do by itself.
+
+One shell per owner blocks on a pipe that only the owner holds. When the pipe closes, it reads a
+table of groups from a memory file that the owner has kept up to date, and ends them.
+
+The owner has the table mapped, and a mapping lasts until death or exec, whatever descriptors the
+host closes. So the shell also waits for the mapping to go.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+
+assert sys.platform == "linux"
+
+from ..._runtime.locks import after_fork, no_fork
+from ..cgroups.directory import Cgroup
+from ..common import unsupported
+from . import descriptors, files, owner, programs, spare_watchdog
+from .descriptors import Descriptor
+
+# It goes into the background so as not to be our child: os.wait() and tree killers pass it by.
+# A new job may have taken a dead one's name, so it enters each group and then checks the inode.
+# The watchdogs of nested jobs are spared, since each has a mark of its own to look for.
+# cgroup.kill can miss a process whose main thread has exited, so it signals what is listed too.
+_SCRIPT = r"""
+table=/proc/self/fd/8
+enter() {
+    cd "$group" && [ "$(find . -prune -inum "$inode")" ]
+}
+kill_all() {
+    echo 0 >"$1/pids.max"
+    echo 1 >"$1/cgroup.kill"
+    while read -r pid; do
+        [ "$pid" -gt 0 ] && kill -KILL "$pid"
+    done <"$1/cgroup.procs"
+    echo THAWED >"$1/freezer.state"
+    echo max >"$1/cpu.max" || echo -1 >"$1/cpu.cfs_quota_us"
+    for inner in "$1"/*/; do
+        [ -d "$inner" ] && kill_all "${inner%/}"
+    done
+}
+kill_marked() {
+    for _ in 1 2 3 4 5 6 7 8 9 10; do
+        marked=$(grep -l "^Max file locks.* $1 " /proc/[0-9]*/limits)
+        [ "$marked" ] || break
+        for file in $marked; do
+            file=${file#/proc/}
+            pid=${file%/limits}
+            grep -q jobctl-watchdog "/proc/$pid/cmdline" || kill -KILL "$pid"
+        done
+        sleep 0.05
+    done
+}
+watch() {
+    read -r _
+    while grep -q "$TABLE_NAME" "/proc/$1/maps"; do sleep 0.2; done
+    while read -r verb inode group; do
+        [ "$verb" = end ] && enter && kill_all .
+        [ "$verb" = marked ] && kill_marked "$inode"
+    done <"$table"
+    while read -r verb inode group; do
+        case $verb in end) tries=100 ;; tidy) tries=5 ;; *) continue ;; esac
+        while [ $((tries -= 1)) -ge 0 ] && enter; do
+            if [ "$verb" = end ]; then
+                kill_all .
+                find . -depth -type d ! -name . -exec rmdir {} +
+            else
+                rmdir jobctl.leaf
+            fi
+            enter && rmdir "$group" && break
+            sleep 0.1
+        done
+    done <"$table"
+}
+exec 9<&0 8<&1 >/dev/null
+watch "$1" <&9 &
+"""
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_READ_AND_WRITE, _SHARED = 3, 1
+
+
+@functools.cache
+def _prefix(pid: int) -> str:
+    return f"jobctl-{pid}-{os.urandom(8).hex()}"
+
+
+def signature() -> str:
+    """Stands for this process, for as long as it neither dies nor execs."""
+    return _prefix(os.getpid())
+
+
+def signer_lives(signed: str) -> bool:
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return signed in files.read(f"/proc/{int(signed.split('-')[1])}/maps")
+    return False
+
+
+def _checked(call: str, result: int) -> int:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), f"{call}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def _command() -> tuple[list[str], dict[str, str]]:
+    if programs.has_shell_with("find", "grep", "rmdir", "sleep"):
+        return [programs.SHELL, "-c", _SCRIPT], {}
+    if interpreter := owner.interpreter():
+        return spare_watchdog.command(interpreter)
+    raise unsupported(
+        "make a job",
+        "there is no shell or Python to run the process that ends a job with its owner. "
+        "Install /bin/sh with find, grep, rmdir and sleep, as BusyBox has them.",
+    )
+
+
+class _Watchdog:
+    """One shell and its table. The unused parts of the table are spaces."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._used = size, 0
+        self._free: dict[int, list[int]] = {}  # Offsets of blanked entries, by their length.
+        self._offsets: dict[Order, int] = {}
+        name = f"{signature()}-{os.urandom(4).hex()}"
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as undo:
+            # Not os.memfd_create: Pythons built for old C libraries leave it out.
+            table = Descriptor(_checked("memfd_create", _libc.memfd_create(name.encode(), 1)))
+            always.callback(table.close)
+            files.named(os.pwrite, table.number, b" " * size, 0)
+            # Not the mmap module, which keeps a descriptor and would close it whoever had it.
+            mapped = _libc.mmap(None, size, _READ_AND_WRITE, _SHARED, table.number, 0)
+            self._address = _checked("mmap", mapped)
+            undo.callback(_libc.munmap, self._address, size)
+            reader, self._pipe = descriptors.pipe()
+            always.callback(reader.close)
+            undo.callback(self._pipe.close)
+            command, env = _command()
+            programs.run(
+                [*command, "jobctl-watchdog", str(os.getpid())],
+                env | {"TABLE_NAME": name},
+                stdin=reader.number,
+                stdout=table.number,
+                check=True,
+            )
+            undo.pop_all()
+
+    def is_running(self) -> bool:
+        # A pipe's writing end is never readable. It reports an error once the reader has gone.
+        return self._pipe.is_open() and not descriptors.poll(
+            {self._pipe.number: descriptors.READ}, 0
+        )
+
+    def add(self, order: Order) -> bool:
+        """False if the table is full."""
+        if free := self._free.setdefault(len(order.text), []):
+            offset = free.pop()
+        elif self._used + len(order.text) <= self._size:
+            offset, self._used = self._used, self._used + len(order.text)
+        else:
+            return False
+        self._offsets[order] = offset
+        ctypes.memmove(self._address + offset, order.text, len(order.text))
+        return True
+
+    def remove(self, order: Order) -> None:
+        if (offset := self._offsets.pop(order, None)) is not None:
+            ctypes.memset(self._address + offset, ord(" "), len(order.text))
+            self._free[len(order.text)].append(offset)
+
+    def orders(self) -> list[Order]:
+        return list(self._offsets)
+
+    def dismiss(self) -> None:
+        ctypes.memset(self._address, ord(" "), self._size)
+        self.let_go()
+
+    def let_go(self) -> None:
+        _libc.munmap(self._address, self._size)
+        self._pipe.close()
+
+
+_watchdog: _Watchdog | None = None
+
+
+class Order:
+    """What is to happen if this process dies."""
+
+    @classmethod
+    def for_groups(cls, verb: str, groups: list[Cgroup]) -> Order:
+        """The verb is "end", or "tidy" to remove them only if they are empty."""
+        return cls("".join(f"{verb} {group.inode} {group.path}\n" for group in reversed(groups)))
+
+    @classmethod
+    def for_mark(cls, mark: int) -> Order:
+        """End each process that has this mark."""
+        return cls(f"marked {mark}\n")
+
+    def __init__(self, text: str) -> None:
+        global _watchdog
+        self.text = os.fsencode(text)
+        with no_fork:
+            if (old := _watchdog) and old.is_running() and old.add(self):
+                return
+            orders = [*(old.orders() if old else ()), self]
+            _watchdog = _Watchdog(4 * sum(len(order.text) for order in orders) + 2048)
+            for order in orders:
+                _watchdog.add(order)
+            if old:
+                old.dismiss()
+
+    def cancel(self) -> None:
+        with no_fork:
+            if _watchdog:
+                _watchdog.remove(self)
+
+
+@after_fork
+def _let_go() -> None:
+    global _watchdog
+    if _watchdog:
+        _watchdog.let_go()
+    _watchdog = None

@@ -1,0 +1,126 @@
+"""Asking processes to leave: Ctrl+Break for a process group, and WM_CLOSE for windows."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+
+assert sys.platform == "win32"
+
+from collections.abc import Iterator
+
+from ..common import descendants, unsupported
+from . import constants as c
+from . import kernel32, processes
+
+_TERMINATED_EXIT_CODE = 1  # As Popen.terminate() gives.
+
+
+def mark_leader(pid: int, process: int) -> None:
+    """Record that a process leads a process group, which Windows has no call to tell.
+
+    A console event for any other pid can reach the whole console, and so the caller. The mark is a
+    named event that the process itself holds, so every process can find it while that one lives.
+    It is set once the group has been asked to leave.
+    """
+    with kernel32.closing(
+        kernel32.CreateEventW(None, True, False, _mark_name(pid, process))
+    ) as mark:
+        processes.leave_handle(process, mark, c.SYNCHRONIZE)
+
+
+def _mark_name(pid: int, process: int) -> str:
+    return f"jobctl-process-group-{pid}-{processes.times(process)[0]}"
+
+
+def ask_to_leave(job: int, pids: list[int]) -> list[int]:
+    """Returns those reached. One that is still starting may have no console or window yet."""
+    reached: set[int] = set()
+    console = _on_our_console()
+    for pid, mark in _leaders(job, console.intersection(pids)):
+        group = _group_of(job, pid, console)
+        if kernel32.WaitForSingleObject(mark, 0) != c.WAIT_OBJECT_0:
+            if not kernel32.GenerateConsoleCtrlEvent(c.CTRL_BREAK_EVENT, pid):
+                continue
+            kernel32.SetEvent(mark)
+        reached |= group
+    return sorted(reached | _close_windows(job, set(pids) - reached))
+
+
+def send_signal(job: int, pids: list[int], number: int) -> None:
+    if number == signal.SIGTERM:
+        for _, process in processes.members(job, pids, c.PROCESS_TERMINATE):
+            if process is not None:
+                with contextlib.suppress(PermissionError):  # It is exiting already.
+                    kernel32.TerminateProcess(process, _TERMINATED_EXIT_CODE)
+    elif number in (c.CTRL_C_EVENT, c.CTRL_BREAK_EVENT):
+        leaders = [pid for pid, _ in _leaders(job, _on_our_console().intersection(pids))]
+        sent = [kernel32.GenerateConsoleCtrlEvent(number, pid) for pid in leaders]
+        if pids and not any(sent):
+            raise unsupported(
+                "send a console event",
+                "it reaches only a command that leads a process group on this process's console. "
+                "Give the job a grace, or start the command with CREATE_NEW_PROCESS_GROUP.",
+            )
+    else:
+        raise ValueError(
+            f"Windows has no signal {number}: use SIGTERM, CTRL_C_EVENT or CTRL_BREAK_EVENT"
+        )
+
+
+def _on_our_console() -> set[int]:
+    count, room = 64, 0
+    while count > room:
+        pids = (ctypes.c_uint32 * (room := 2 * count))()
+        count = kernel32.GetConsoleProcessList(pids, room)  # 0 if we have no console.
+    return set(pids[:count])
+
+
+def _leaders(job: int, pids: set[int]) -> Iterator[tuple[int, int]]:
+    """Each marked member whose group cannot hold the caller, and its mark, until the next."""
+    for pid, process in processes.members(job, sorted(pids)):
+        if process is None:
+            continue
+        try:
+            rights = c.SYNCHRONIZE | c.EVENT_MODIFY_STATE
+            mark = kernel32.OpenEventW(rights, False, _mark_name(pid, process))
+        except (FileNotFoundError, PermissionError):
+            continue
+        with kernel32.closing(mark):
+            if not _may_lead_the_caller(job, pid, process):
+                yield pid, mark
+
+
+def _may_lead_the_caller(job: int, pid: int, process: int) -> bool:
+    if processes.times(process)[0] > processes.times(kernel32.CURRENT_PROCESS)[0]:
+        return False
+    # A member's line of ancestors may be broken, and one that broke away is no member.
+    return processes.is_in_job(kernel32.CURRENT_PROCESS, job) or pid in processes.ancestors(
+        os.getpid()
+    )
+
+
+def _group_of(job: int, leader: int, console: set[int]) -> set[int]:
+    family = processes.family(leader)
+    other_leaders = {pid for pid, _ in _leaders(job, console.intersection(family))}
+    family = {pid: parent for pid, parent in family.items() if pid not in other_leaders}
+    return {leader, *console.intersection(descendants(leader, family))}
+
+
+def _close_windows(job: int, pids: set[int]) -> set[int]:
+    """Returns the processes that had any."""
+    if not pids:
+        return set()
+    try:
+        from . import desktop
+    except OSError:  # Nano Server has no user32.
+        return set()
+    windows = desktop.windows_of(pids)
+    return {
+        pid
+        for pid, _ in processes.members(job, windows)
+        if sum(desktop.close(window) for window in windows[pid])
+    }

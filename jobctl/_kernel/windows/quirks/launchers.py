@@ -1,0 +1,84 @@
+"""Looking past the job that a launcher, such as a virtual environment's python.exe, puts us in.
+
+Windows describes only the innermost job around a process, and a launcher's has no limits. Our
+children leave that job silently, so a child can describe the next one out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from ctypes import sizeof
+
+assert sys.platform == "win32"
+
+from .. import constants as c
+from .. import kernel32, processes
+from .. import structs as s
+
+_Extended = s.JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+_Rate = s.JOBOBJECT_CPU_RATE_CONTROL_INFORMATION
+
+_FLAGS = c.JOB_OBJECT_LIMIT_SILENT_BREAKAWAY_OK | c.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+_FRESH_SECONDS = 1
+_PROBE_SECONDS = 10
+_QUERIES = (
+    (c.JobObjectCpuRateControlInformation, sizeof(_Rate)),
+    (c.JobObjectExtendedLimitInformation, sizeof(_Extended)),
+)
+# A query that fails leaves zeros, which mean no limit.
+_PROBE = f"""
+import ctypes
+for info_class, size in {_QUERIES}:
+    info = ctypes.create_string_buffer(size)
+    ctypes.windll.kernel32.QueryInformationJobObject(None, info_class, info, size, None)
+    print(info.raw.hex())
+"""
+
+# The limits of the job around the launcher's, as they were last seen.
+outer_rate, outer_limits = _Rate(), _Extended()
+_fresh_until = 0.0
+# Once this process joins a job, that job nests in the launcher's, and no child can leave either.
+holds_our_children = False
+
+
+def is_innermost() -> bool:
+    """Whether the innermost job around this process is a launcher's."""
+    if not processes.is_in_job(kernel32.CURRENT_PROCESS, None):
+        return False
+    flags = kernel32.query(None, _Extended).BasicLimitInformation.LimitFlags
+    return bool(flags & _FLAGS == _FLAGS)
+
+
+def look_past() -> None:
+    """Bring ``outer_rate`` and ``outer_limits`` up to date, where that can be done."""
+    global outer_rate, outer_limits, _fresh_until
+    if time.monotonic() < _fresh_until or not is_innermost() or not _may_be_in_a_job():
+        return
+    python = getattr(sys, "_base_executable", None) or ""
+    if hasattr(sys, "frozen") or not os.path.basename(python).lower().startswith("python"):
+        return  # It would start the host application again.
+    # Without an answer a cap can come out too low, but never too high.
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        answer = subprocess.check_output(
+            [python, "-I", "-S", "-c", _PROBE],
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            creationflags=subprocess.DETACHED_PROCESS,  # So that it brings no conhost.exe.
+            timeout=_PROBE_SECONDS,
+        )
+        rate, limits = map(bytes.fromhex, answer.decode().split())
+        outer_rate, outer_limits = _Rate.from_buffer_copy(rate), _Extended.from_buffer_copy(limits)
+    _fresh_until = time.monotonic() + _FRESH_SECONDS
+
+
+def _may_be_in_a_job() -> bool:
+    """A launcher stays out of its own job. If it is in no other, there is nothing to see."""
+    try:
+        with kernel32.closing(processes.open_process(os.getppid(), 0)) as launcher:
+            return processes.is_in_job(launcher, None)
+    except (ProcessLookupError, PermissionError):
+        return True

@@ -1,0 +1,101 @@
+"""What all handles to a named job share, in whichever process they are: notes, and locks."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import sys
+from collections.abc import Iterator
+
+assert sys.platform == "win32"
+
+from . import constants as c
+from . import kernel32, processes
+
+_SIZE = 4096
+
+
+class _Number:
+    def __init__(self, index: int) -> None:
+        self._span = slice(8 * index, 8 * index + 8)
+
+    def __get__(self, notes: Notes, owner: object) -> int:
+        try:
+            return int.from_bytes(notes.memory[self._span], "little")
+        except ValueError:  # close() has overtaken a query, whose answer is thrown away.
+            return 0
+
+    def __set__(self, notes: Notes, value: int) -> None:
+        notes.memory[self._span] = int(value).to_bytes(8, "little")
+
+
+class Notes:
+    """Each starts as 0. Other versions of jobctl read them too, so an index is never reused."""
+
+    parent_nanocores = _Number(0)  # What the job's rate is a share of. Its maker sets this.
+    wanted_nanocores = _Number(1)  # The cap that was asked for, before any rounding.
+    is_nested = _Number(2)
+    is_suspended_by_member = _Number(3)
+    parent_is_suspended = _Number(4)
+    # When the memory limit last changed: Windows' peak, and how much of that was possible.
+    earlier_raw_peak_bytes = _Number(5)
+    earlier_peak_bytes = _Number(6)
+
+    def __init__(self, job_name: str | None, *, is_new: bool) -> None:
+        self.memory: mmap.mmap | bytearray = bytearray(_SIZE)
+        self._name = f"{job_name}:jobctl-notes"
+        self.is_shared = job_name is not None
+        self.reach_every_handle = job_name is None
+        if job_name is not None:
+            with contextlib.suppress(OSError):  # Another user's, or global without the privilege.
+                self.memory = mmap.mmap(-1, _SIZE, self._name)
+                self.reach_every_handle = True
+        if is_new:  # A process of an earlier job with this name may have kept them alive.
+            self.memory[:] = bytes(_SIZE)
+
+    def keep_in(self, process: int) -> None:
+        """Make them last for as long as that process does."""
+        if isinstance(self.memory, mmap.mmap):
+            with kernel32.closing(
+                kernel32.OpenFileMappingW(c.FILE_MAP_READ, False, self._name)
+            ) as handle:
+                processes.leave_handle(process, handle, c.FILE_MAP_READ)
+
+    def close(self) -> None:
+        if isinstance(self.memory, mmap.mmap):
+            self.memory.close()
+
+
+class Mutex:
+    """A lock that cannot be had must not stop a kill, so this one never raises."""
+
+    def __init__(self, job_name: str | None, purpose: str) -> None:
+        self._handle: int | None = None
+        if job_name is not None:
+            with contextlib.suppress(OSError):  # Another user's, perhaps.
+                self._handle = kernel32.CreateMutexW(None, False, f"{job_name}:jobctl-{purpose}")
+
+    def acquire(self, timeout: float) -> bool:
+        """False only while someone else has it. One whose holder has died is ours."""
+        if self._handle is not None:
+            with contextlib.suppress(OSError):
+                answer = kernel32.WaitForSingleObject(self._handle, int(timeout * 1000))
+                return bool(answer != c.WAIT_TIMEOUT)
+        return True
+
+    def release(self) -> None:
+        if self._handle is not None:
+            kernel32.ReleaseMutex(self._handle)
+
+    @contextlib.contextmanager
+    def held(self, timeout: float) -> Iterator[None]:
+        is_held = self.acquire(timeout)
+        try:
+            yield
+        finally:
+            if is_held:
+                self.release()
+
+    def close(self) -> None:
+        if self._handle is not None:
+            kernel32.CloseHandle(self._handle)

@@ -1,0 +1,1 @@
+"""Running one command or one function to its end."""

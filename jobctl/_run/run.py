@@ -1,0 +1,211 @@
+"""One run of one command in a job, from the start to the result.
+
+A run is one step. Its caller only waits, and calls ``on_output``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from subprocess import PIPE, Popen
+from types import CoroutineType
+from typing import Any
+
+from .._core import arguments
+from .._core.guards import stop_if_exiting, warn_unenforced
+from .._core.options import Command
+from .._core.state import RunSlot
+from .._core.verdict import Outcome, explain_oom, verdict
+from .._kernel import system
+from .._kernel.protocol import Chunk, Pump
+from .._runtime.steps import current_step
+from .._values.result import RunResult
+from .output import Stream, codec_of, encode_input
+
+_CPU_RESOLUTION = 0.01
+
+
+class Deadlines:
+    def __init__(self, timeout: float, cpu_timeout: float, cpu_used: Callable[[], float]) -> None:
+        self.end = time.monotonic() + timeout
+        self._cpu_timeout, self._cpu_used = cpu_timeout, cpu_used
+        self._next_cpu_check = 0 if cpu_timeout < math.inf else math.inf
+
+    def met(self) -> str | None:
+        """The limit that has run out, if one has."""
+        now = time.monotonic()
+        if now >= self._next_cpu_check:
+            # Neither kernel can limit a tree's user and system time together. So check again at
+            # the first moment by which the rest could have been spent.
+            if (left := self._cpu_timeout - self._cpu_used()) <= 0:
+                return "cpu_timeout"
+            self._next_cpu_check = now + max(left / system.processor_count(), _CPU_RESOLUTION)
+        return "timeout" if now >= self.end else None
+
+    def pause(self) -> float:
+        """How long until it is worth asking again."""
+        return max(min(self.end, self._next_cpu_check) - time.monotonic(), 0)
+
+
+_LEFTOVER_SECONDS = 0.5  # For members that leave by themselves once the command has.
+_LONGEST_PAUSE = 1  # For when nothing wakes the run: the host has closed its descriptors, say.
+
+
+class Run:
+    def __init__(
+        self,
+        args: Command,
+        *,
+        input: object = None,
+        capture_output: bool = False,
+        timeout: float | None = None,
+        check: bool = False,
+        cpu_timeout: float | None = None,
+        max_output: int | None = None,
+        on_output: Callable[[str, Any], object] | None = None,
+        **options: Any,
+    ) -> None:
+        self._args, self._check = args, check
+        self._timeout = arguments.seconds("timeout", timeout)
+        self._cpu_timeout = arguments.seconds("cpu_timeout", cpu_timeout)
+        if on_output is not None and not callable(on_output):
+            raise TypeError(f"on_output must be callable, not {on_output!r}")
+        self._on_output = on_output
+        codec, self._input = codec_of(options), b""
+        if input is not None:
+            if options.get("stdin") is not None:
+                raise ValueError("stdin and input arguments may not both be used.")
+            self._input, options["stdin"] = encode_input(input, codec), PIPE
+        most = float("inf")
+        if max_output is not None:
+            most = arguments.whole_number("max_output", max_output, 0)
+        self._streams: dict[str, Stream] = {}
+        self._kept: dict[str, Stream] = {}
+        for name in ("stdout", "stderr"):
+            if capture_output and options.get(name) is not None:
+                raise ValueError("stdout and stderr arguments may not be used with capture_output.")
+            if options.get(name) is None and (capture_output or max_output is not None):
+                options[name] = PIPE
+            if options.get(name) == PIPE:
+                self._streams[name] = self._kept[name] = Stream(codec, most)
+            elif options.get(name) is None and on_output:
+                self._streams[name], options[name] = Stream(codec, 0), PIPE  # Only passed on.
+        self._options = options
+        self._unenforced: set[str] = set()
+        self._undelivered: deque[Callable[[], object]] = deque()
+
+    def execute(self, slot: RunSlot) -> RunResult:
+        """Call in a step."""
+        step = current_step()
+        assert step is not None
+        self._step, step.on_abandon = step, slot.interrupt
+        if self._cpu_timeout < math.inf and not slot.can_time_cpu:
+            self._cpu_timeout, self._unenforced = math.inf, {"cpu_timeout"}
+            warn_unenforced("cpu_timeout is not enforced: here CPU time is known only afterwards.")
+        # Pipes close after the tree has ended: on Windows its threads need that.
+        with contextlib.closing(system.pump(self._options, self._input)) as pump:
+            if step.abandoned:
+                raise InterruptedError("the run was cancelled before it began")
+            started = time.monotonic()
+            process = slot.start(self._args, pump.options)
+            try:
+                pump.attach(process)
+                slot.warn_of_escape()
+                wall_seconds = self._supervise(slot, process, pump) - started
+            finally:
+                outcome = slot.finish()
+            self._receive(pump.drain())
+        stop_if_exiting()
+        return self._conclude(process.args, outcome, wall_seconds)
+
+    def _supervise(self, slot: RunSlot, process: Popen[Any], pump: Pump) -> float:
+        """Pass output on until it is time to kill what is left. Returns when the command ended."""
+        deadlines = Deadlines(self._timeout, self._cpu_timeout, lambda: slot.cpu_seconds() or 0)
+        while process.poll() is None and not slot.is_stopping:
+            if cause := "killed" if self._step.abandoned else deadlines.met():
+                slot.stop(cause)
+            else:
+                self._relay(pump, min(deadlines.pause(), _LONGEST_PAUSE))
+        ended, pause = time.monotonic(), 0.001
+        last_moment = min(ended + _LEFTOVER_SECONDS, deadlines.end)
+        while slot.is_worth_waiting(last_moment):
+            self._relay(pump, pause)
+            pause = min(2 * pause, 0.02)
+        return time.monotonic() if slot.is_stopping else ended
+
+    def _relay(self, pump: Pump, timeout: float) -> None:
+        # A slow on_output slows the command, instead of filling our memory.
+        if not self._deliver(timeout):
+            self._receive(pump.wait(timeout))
+
+    def _receive(self, chunks: list[Chunk]) -> None:
+        for name, chunk in chunks:
+            self._streams[name].keep(chunk)
+            self._pass_on(name, chunk)
+
+    def _pass_on(self, name: str, chunk: bytes, *, final: bool = False) -> None:
+        if self._on_output and (piece := self._streams[name].decode(chunk, final=final)):
+            self._undelivered.append(functools.partial(self._on_output, name, piece))
+
+    def _deliver(self, timeout: float) -> bool:
+        """Take ``on_output`` a step further. False if it has had all that there is."""
+        if self._step.is_asking():
+            self._step.wait_for_answer(timeout)
+        elif self._undelivered and not self._step.abandoned:
+            self._step.ask(self._undelivered.popleft())
+        else:
+            return False
+        return True
+
+    def _conclude(self, args: Any, outcome: Outcome, wall_seconds: float) -> RunResult:
+        reason, memory = verdict(outcome, system.exit_reason), outcome.memory
+        complete = reason == "exited"
+        for name in self._streams if complete else ():
+            self._pass_on(name, b"", final=True)
+        while self._deliver(_LONGEST_PAUSE):
+            pass
+        output = {name: stream.value(complete=complete) for name, stream in self._kept.items()}
+        result = RunResult(
+            args,
+            outcome.returncode,
+            output.get("stdout"),
+            output.get("stderr"),
+            reason=reason,
+            wall_seconds=wall_seconds,
+            cpu_seconds=outcome.cpu_seconds,
+            peak_memory_bytes=memory.peak_bytes if memory else None,
+            leftover_pids=outcome.leftover_pids,
+            truncated=any(stream.truncated for stream in self._kept.values()),
+            unenforced=outcome.unenforced | self._unenforced,
+            oom_events=outcome.oom_events,
+        )
+        result._timeout = self._timeout
+        if reason == "oom" and outcome.enclosing_limit and not outcome.oom_events:
+            result._explanation = explain_oom(outcome.enclosing_limit, is_enclosing=True)
+        elif reason == "oom":
+            result._explanation = explain_oom(memory.limit_bytes if memory else None)
+        elif reason == "cpu_timeout":
+            result._explanation = f"used up its {self._cpu_timeout:g} seconds of CPU time."
+        # When a command has been cut short, how it ended matters more than what it left unsaid.
+        for stream in self._streams.values():
+            if complete and stream.error:
+                vars(stream.error)["result"] = result
+                raise stream.error
+        if self._check:
+            result.check_returncode()
+        return result
+
+
+def without_awaiting(on_output: Any) -> Any:
+    """``on_output``, for a caller that is not a coroutine."""
+
+    def call(name: str, piece: object) -> None:
+        if isinstance(answer := on_output(name, piece), CoroutineType):
+            answer.close()
+            raise TypeError("run() cannot await an async on_output. Use run_async().")
+
+    return call if callable(on_output) else on_output

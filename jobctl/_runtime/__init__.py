@@ -1,0 +1,1 @@
+"""What every layer needs to live in another program."""
