@@ -1,10 +1,10 @@
 """Cap, measure and end whole process trees, with Windows Job Objects and Linux cgroups."""
 
-from ._api.host import capabilities, host_capacity, list_jobs
-from ._api.job import Job
-from ._api.one_shot import call, call_async, run, run_async
-from ._api.self_limit import SelfLimit, limit_self
-from ._api.watcher import Event, Watcher
+from ._core.host import capabilities, host_capacity, list_jobs
+from ._core.job import Job
+from ._core.self_limit import SelfLimit, limit_self
+from ._core.watcher import Event, Watcher
+from ._run.one_shot import call, call_async, run, run_async
 from ._values.accounting import Accounting
 from ._values.errors import (
     LimitExceededError,

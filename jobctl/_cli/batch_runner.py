@@ -12,8 +12,8 @@ from typing import Any
 
 from .. import Job, Resources
 from ..scheduler import Container, Isolator, Pod, Scheduler, Task
-from ..scheduler._command import overlay
 from ..scheduler._manifest.workloads import Workload
+from ..scheduler._task import overlay
 from . import console, program, signals
 from .batch_report import Entry
 from .wrapper import Audience, Shutdown

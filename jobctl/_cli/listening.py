@@ -2,13 +2,14 @@
 
 import argparse
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 from .. import Job
+from .._runtime.steps import shielded, signal_mask, start_thread, this_step
 from ..monitor import statistics
 from ..monitor._statistics import make_app
-from ..monitor._threads import Worker, signal_mask, users_mask
 from ..scheduler import Isolator
 from .server import Server
 
@@ -35,22 +36,24 @@ def serve(
         server = Server(host, port)
     except OSError as error:
         raise OSError(error.errno, f"cannot listen on {shown}:{port}: {error.strerror}") from None
-    mask = signal_mask()
+    mask = shielded(lambda: this_step().callers_mask)
 
     def measure(job: Job) -> dict[str, float]:
-        with users_mask(mask):  # An isolator may start a process to get its figures.
+        with signal_mask(mask):  # An isolator may start a process to get its figures.
             return _measure(job, jobs, isolators)
 
     server.set_app(make_app(jobs, measure))
-    worker = Worker("jobctl-listen", server.serve_until_stopped)
+    threads: list[threading.Thread] = []
     with server:
         try:
-            if refusal := worker.start():
-                raise refusal
+            shielded(
+                lambda: threads.append(start_thread("jobctl-listen", server.serve_until_stopped))
+            )
             yield f"http://{shown}:{server.server_port}/monitor/statistics"
         finally:
             server.is_stopping = True
-            worker.wait()
+            for thread in threads:
+                shielded(thread.join)
 
 
 def _measure(

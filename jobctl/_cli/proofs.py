@@ -7,7 +7,6 @@ where nothing is enforced.
 import contextlib
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,9 +15,8 @@ from subprocess import DEVNULL, PIPE
 from typing import IO, Any, NamedTuple
 
 from .. import Job
+from .._runtime.interpreter import find_python
 
-# Not a virtual environment's launcher, so that one workload is one process.
-_PYTHON = getattr(sys, "_base_executable", sys.executable)
 _START_SECONDS = 60  # For a machine that is very busy.
 _END_SECONDS = 10
 
@@ -84,7 +82,9 @@ Answer = tuple[bool, str]
 def _python(code: str, *args: str, isolated: bool = True) -> list[str]:
     modules = (name for name in ("os", "subprocess", "sys", "threading", "time") if name in code)
     source = f"import {', '.join(modules)}\n{code}"
-    return [_PYTHON, *["-IS"] * isolated, "-c", source, *args]
+    if (python := find_python()) is None:
+        raise OSError("this program has no Python to run the workloads with")
+    return [python, *["-IS"] * isolated, "-c", source, *args]
 
 
 class _Output:

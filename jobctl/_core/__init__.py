@@ -1,1 +1,1 @@
-"""A job's state, limits and events: written once, for any kernel."""
+"""``Job``, with its state, limits and events: written once, for any kernel."""

@@ -81,7 +81,8 @@ def affinity(processors: Iterable[int] | None) -> frozenset[int] | None:
         return None
     if isinstance(processors, str | bytes) or not hasattr(processors, "__iter__"):
         raise TypeError(f"affinity must be processor numbers, such as [0, 1], not {processors!r}")
-    if not (found := frozenset(whole_number("a processor", p, 0, 1 << 16) for p in processors)):
+    numbers = (whole_number("a processor of the affinity", p, 0, 1 << 16) for p in processors)
+    if not (found := frozenset(numbers)):
         raise ValueError("affinity must name at least one processor. For any of them, use None.")
     return found
 

@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Callable
 
 from .._kernel import system
-from .._runtime.locks import after_fork, no_fork
+from .._runtime.locks import after_fork, fork_gate
+from .._runtime.reporting import exiting, report_error
 from .._runtime.steps import Step, current_step
-from .guards import exiting
 
 _RETRY_SECONDS = 0.005
 _END_SECONDS = 2
@@ -24,6 +24,7 @@ _ROUND_SECONDS_PER_JOB = 0.005
 
 class Dispatcher:
     def __init__(self) -> None:
+        self._lock = threading.RLock()
         self._port = system.port()
         self._attendants: dict[int, weakref.WeakMethod[Callable[[], bool]]] = {}
         self._watched: set[int] = set()
@@ -32,7 +33,7 @@ class Dispatcher:
 
     def add(self, key: int, attend: Callable[[], bool]) -> None:
         """Call the method ``attend`` on each event for ``key``, and again while it is false."""
-        with no_fork:
+        with self._lock:
             if self._thread is None:
                 self._start()
             self._attendants[key] = weakref.WeakMethod(attend)
@@ -52,7 +53,7 @@ class Dispatcher:
 
     def remove(self, key: int) -> None:
         """After the last job, this waits for the thread to end. Hold no lock."""
-        with no_fork:
+        with self._lock:
             self._attendants.pop(key, None)
             self._watched.discard(key)
             thread = self._thread
@@ -66,21 +67,21 @@ class Dispatcher:
 
     def watch(self, key: int) -> None:
         """Attend to ``key`` now, and in each round from now on."""
-        with no_fork:
+        with self._lock:
             self._watched.add(key)
         self.remind(key, 0)
 
     def remind(self, key: int, delay: float) -> None:
         """Attend to ``key`` within this time."""
         when = time.monotonic() + delay
-        with no_fork:
+        with self._lock:
             if is_sooner := when < self._due.get(key, math.inf):
                 self._due[key] = when
         if is_sooner and self._thread is not current_step():
             self._wake()
 
     def unwatch(self, key: int) -> None:
-        with no_fork:
+        with self._lock:
             self._watched.discard(key)
 
     def flush(self) -> None:
@@ -97,15 +98,16 @@ class Dispatcher:
     def _serve(self) -> None:
         next_round = 0.0
         while self._is_needed():
-            with no_fork:
+            with self._lock:
                 soonest = min([next_round if self._watched else math.inf, *self._due.values()])
             try:
                 due = self._port.wait(max(soonest - time.monotonic(), 0))
             except Exception as error:
-                _report(error)
+                if not isinstance(error, OSError):
+                    report_error(error)
                 time.sleep(_ROUND_SECONDS)
                 due = set(self._attendants.copy())  # Any of them may have had an event.
-            with no_fork:
+            with self._lock:
                 now = time.monotonic()
                 due |= {key for key, when in self._due.items() if when <= now}
                 if now >= next_round:
@@ -117,7 +119,7 @@ class Dispatcher:
                     self.remind(key, _RETRY_SECONDS)
 
     def _is_needed(self) -> bool:
-        with no_fork:
+        with self._lock:
             if self is not _dispatcher:  # A green thread does come along into a forked child.
                 return False
             if not self._attendants:
@@ -130,20 +132,11 @@ class Dispatcher:
         attend = reference() if reference else None
         try:
             return attend is None or attend()
-        except Exception as error:
-            _report(error)
-            return not isinstance(error, OSError)
-
-
-def _report(error: Exception) -> None:
-    """As a thread that dies would. Every job depends on this one, so it goes on."""
-    # An OSError may pass, and the job's own caller will meet it if it does not.
-    if not isinstance(error, OSError):
-        failure = threading.ExceptHookArgs((type(error), error, error.__traceback__, None))
-        try:
-            threading.excepthook(failure)
-        except Exception:
-            threading.__excepthook__(failure)
+        except OSError:  # It may pass, and the job's own caller will meet it if it does not.
+            return False
+        except Exception as error:  # Every job depends on this thread, so it goes on.
+            report_error(error)
+            return True
 
 
 _dispatcher: Dispatcher | None = None
@@ -151,9 +144,10 @@ _dispatcher: Dispatcher | None = None
 
 def dispatcher() -> Dispatcher:
     global _dispatcher
-    with no_fork:
-        _dispatcher = _dispatcher or Dispatcher()
-        return _dispatcher
+    if _dispatcher is None:
+        with fork_gate:
+            _dispatcher = _dispatcher or Dispatcher()
+    return _dispatcher
 
 
 @after_fork

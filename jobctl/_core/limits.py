@@ -41,7 +41,7 @@ class Limiter:
     def set_best_effort(self, best_effort: bool) -> None:
         self._best_effort = best_effort
 
-    def set_cpu(self, nanocores: int | None) -> None:
+    def set_cpu_rate(self, nanocores: int | None) -> None:
         if nanocores is not None and nanocores > (cores := system.processor_count()) * CORE:
             self.warnings.append(
                 f"a CPU limit of {from_nanos(nanocores)} cores is more than this machine's "
@@ -49,7 +49,7 @@ class Limiter:
                 "half of one is 0.5 or '500m'."
             )
             nanocores = cores * CORE
-        self._limit("limits.cpu", lambda: self._controls.set_cpu(nanocores))
+        self._limit("limits.cpu", lambda: self._controls.set_cpu_rate(nanocores))
         self._cpu = None if "limits.cpu" in self.unenforced else nanocores
         # A kernel rounds a cap down, and that should not make an equal one look larger.
         if (
@@ -63,9 +63,9 @@ class Limiter:
     def set_cpu_weight(self, nanocores: int) -> None:
         self._controls.set_cpu_weight(nanocores)
 
-    def set_memory(self, size: int | None) -> None:
+    def set_memory_limit(self, size: int | None) -> None:
         try:
-            self._controls.set_memory(size)
+            self._controls.set_memory_limit(size)
         except UnsupportedError as error:
             is_watched = self._best_effort and size and self._controls.watch_memory(size)
             self._refuse("limits.memory", error, ", only watched" if is_watched else "")
@@ -95,7 +95,7 @@ class Limiter:
     def follow_parent(self) -> None:
         """Keep what was asked for, now that the limits around it have changed."""
         if self._cpu:
-            self._controls.set_cpu(self._cpu)
+            self._controls.set_cpu_rate(self._cpu)
         if self._affinity:
             self._controls.set_affinity(self._affinity)
 
@@ -105,7 +105,7 @@ class Limiter:
     def lift(self) -> None:
         controls = self._controls
         with contextlib.ExitStack() as each:
-            for setter in (controls.set_cpu, controls.set_memory, controls.set_max_pids):
+            for setter in (controls.set_cpu_rate, controls.set_memory_limit, controls.set_max_pids):
                 each.callback(setter, None)
             if controls.affinity():
                 each.callback(controls.set_affinity, None)

@@ -5,29 +5,30 @@ Every change runs as a shielded step, under the lock. A read takes no lock. Nest
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import enum
 import errno
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from subprocess import Popen
 from typing import Any, NoReturn, TypeVar
 
 from .._kernel import system
-from .._kernel.common import attempts
-from .._kernel.protocol import Group
-from .._runtime.locks import after_fork, no_fork
-from .._runtime.steps import current_step, shielded
-from .._values.records import Limits, MemoryUsage
+from .._kernel.common import Nested, attempts, job_is_suspended
+from .._kernel.protocol import Group, Settings, Start
+from .._runtime.locks import after_fork, fork_gate
+from .._runtime.reporting import exiting, stop_if_exiting, warn_unenforced
+from .._runtime.steps import Step, shielded, start_and_forget, this_step
+from .._values.records import Limits
 from .dispatcher import dispatcher
 from .events import Listener, Tracker
 from .graceful_stop import Grace
-from .guards import stop_if_exiting, warn_unenforced
 from .limits import Limiter
-from .settings import NewGroup, Role, Settings
-from .verdict import Outcome
+from .run_slot import Outcome, RunSlot
 
 T = TypeVar("T")
 
@@ -36,6 +37,14 @@ _BRIEF_SECONDS = 0.02  # How long one job may hold up the thread that serves the
 _REMEMBER_SECONDS = 1
 
 _states: weakref.WeakSet[JobState] = weakref.WeakSet()
+_dropped: dict[JobState, None] = {}  # Those that a finalizer has asked to close.
+
+
+class Role(enum.Enum):
+    OWNER = "it made the job, and closing it ends the tree"
+    DETACHED = "it made the job, and has let the tree go"
+    HOLDS_CALLER = "it made the job and this process joined it, so closing it lifts the limits"
+    OPENED = "someone else made the job"
 
 
 class _Family:
@@ -44,10 +53,11 @@ class _Family:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.asked: set[int] = set()  # Processes that have been asked to leave.
+        self.unkillable: set[int] = set()  # Those that a kill has waited for in vain.
         self.tidied = time.monotonic()
 
 
-class JobState:
+class JobState(Nested):
     @classmethod
     def create(
         cls, settings: Settings, parent: JobState | None, attach: Callable[[JobState], None]
@@ -57,17 +67,14 @@ class JobState:
         def create() -> None:
             if parent and parent.closed:
                 raise ValueError("the parent job is closed")
-            wanted = NewGroup(
-                name=settings.name,
-                parent=parent._group if parent else None,
-                best_effort=settings.best_effort,
-                has_grace=settings.grace > 0 or bool(parent and parent._has_grace()),
-                allow_breakaway=settings.allow_breakaway,
-            )
-            attach(state := cls(system.create_group(wanted), Role.OWNER, settings, parent))
-            dispatcher().add(state._group.key, state._attend)
-            state._group.controls.set_oom_kill(settings.kill_on_oom)
+            group = system.create_group(settings, parent._group if parent else None)
+            attach(state := cls(group, Role.OWNER, settings, parent))
+            dispatcher().add(group.key, state._attend)
+            group.controls.set_oom_kill(settings.kill_on_oom)
 
+        for dropped in _dropped.copy() if settings.name else ():
+            if dropped._name == settings.name:  # The program expects that name to be free.
+                dropped.close()
         if parent is None:
             create()
         else:
@@ -78,17 +85,15 @@ class JobState:
         return cls(system.open_group(name), Role.OPENED, Settings(name=name), None)
 
     def __init__(self, group: Group, role: Role, settings: Settings, parent: JobState | None):
+        super().__init__(parent)
         self.role = role
         self.closed = False
         self.grace = settings.grace
         self.meter_source = group.meter_source
         self.mechanism = group.mechanism
-        self.before_release: Callable[[], Callable[[], None] | None] = lambda: (
-            None
-        )  # A weak method.
+        self.before_release: weakref.WeakMethod[Callable[[], None]] | None = None
+        self._name = settings.name
         self._group = group
-        self._parent = parent
-        self._children: dict[JobState, None] = {}
         self._family: _Family = parent._family if parent else _Family()
         self._limiter = Limiter(group.controls, settings.best_effort)
         self._tracker = Tracker(group, used=role is Role.OPENED)
@@ -98,25 +103,13 @@ class JobState:
         self._slot: RunSlot | None = None
         self._commands: set[int] = set()  # Those that were started or assigned, nested jobs' too.
         self._graces: list[Grace] = []
-        if parent:
-            parent._children[self] = None
-        with no_fork:
+        self._blamed_on_run: list[int] = []  # Survivors that a run's own error names.
+        with fork_gate:
             _states.add(self)
 
     @property
     def _lock(self) -> threading.RLock:
         return self._family.lock
-
-    def _lineage(self) -> list[JobState]:
-        """The jobs around this one, outermost first, and then itself."""
-        return [*self._parent._lineage(), self] if self._parent else [self]
-
-    def _subtree(self) -> list[JobState]:
-        """This job and those inside it, parents first."""
-        return [self, *(state for child in self._children.copy() for state in child._subtree())]
-
-    def _has_grace(self) -> bool:
-        return any(state.grace for state in self._lineage())
 
     def check_open(self) -> None:
         if self.closed:
@@ -141,6 +134,10 @@ class JobState:
     def unenforced(self) -> frozenset[str]:
         return self._limiter.unenforced | self._group.lacks - {"cpu_timeout"}
 
+    @property
+    def can_time_cpu(self) -> bool:
+        return "cpu_timeout" not in self._group.lacks
+
     def limits(self) -> Limits:
         return self._change(self._limiter.read)  # A kill lifts some of them for a moment.
 
@@ -157,7 +154,7 @@ class JobState:
         def apply() -> list[str]:
             self._limiter.warnings = []
             change(self._limiter)
-            for state in self._subtree()[1:]:
+            for state in self.subtree()[1:]:
                 state._limiter.follow_parent()
             return self._limiter.warnings
 
@@ -179,28 +176,110 @@ class JobState:
 
         return self._change(assign)
 
-    def spawn(self, args: object, options: dict[str, Any]) -> Popen[Any]:
-        def guard(change: Callable[[], T], *, starts: bool = False) -> T:
-            def change_and_note() -> T:
+    def spawn(
+        self, args: object, options: dict[str, Any], may_go_on: Callable[[], bool] = lambda: True
+    ) -> tuple[Popen[Any], list[str]]:
+        """Start a command as a child of the calling thread. Returns it, and what to warn of."""
+
+        def admit(pid: int, join: Callable[[], object]) -> None:
+            def change() -> None:
                 self._check_not_suspended()
-                answer = change()
-                if starts and answer:
-                    self._note_member(answer.pid)  # type: ignore[attr-defined]
-                return answer
+                join()
+                self._note_member(pid)
 
-            return self._change(change_and_note)
+            self._change(change)
 
-        return self._group.spawn(args, options, guard)
+        self.check_open()
+        warnings: list[str] = []
+        start = Start(admit=admit, may_go_on=may_go_on, warn=warnings.append)
+        try:
+            return Step(lambda: self._group.spawn(args, options, start)).run(), warnings
+        except ValueError:
+            self.check_open()
+            raise
 
     def _check_not_suspended(self) -> None:
         if self._group.is_suspended():
-            raise RuntimeError(
-                "the job is suspended, so it cannot take a process. Resume it first."
-            )
+            raise job_is_suspended()
 
-    def warn_of_escape(self, process: Popen[Any]) -> None:
-        if risk := self._group.escape_risk(process):
-            warn_unenforced(risk)
+    def begin_run(self, slot: RunSlot) -> None:
+        def begin() -> None:
+            if slot.is_stopping:
+                raise InterruptedError("the run was cancelled before it began")
+            self._check_not_suspended()
+            others = self._others()
+            if others or self._slot or not (release := self._group.claim_run()):
+                holds = f"holds {', '.join(map(str, others))}" if others else "is running one"
+                raise RuntimeError(
+                    f"run() needs an empty job, and this one {holds}. Use popen() to add a "
+                    "command to a job that is in use, or give each run a job of its own."
+                )
+            self._slot, slot.release = slot, release
+            dispatcher().add(self._group.key, self._attend)  # An opened job may have none yet.
+            slot.begin(self._group, self._tracker.oom_events, self._oom_is_fatal)
+
+        self._change(begin)
+
+    def stop_run(self, slot: RunSlot, cause: str, *, at_once: bool = False) -> None:
+        """Begin the grace, or with none end the tree, or keep the command from starting."""
+        with self._lock, contextlib.suppress(OSError):  # end_run tries again, and reports it.
+            was_stopping, slot.is_stopping = slot.is_stopping, True
+            if self._slot is not slot or self.closed:
+                return
+            if at_once or not self.grace:
+                self._end_tree(cause)
+            elif not was_stopping:
+                slot.grace = self._begin_grace(self.grace, cause)
+
+    def is_worth_waiting(self, slot: RunSlot, last_moment: float) -> bool:
+        """For a run's members to leave: until ``last_moment``, or while anyone's grace lasts."""
+        with self._lock, contextlib.suppress(OSError):
+            if slot.grace:
+                return self._advance(slot.grace)
+            if self.closed or not self._others():
+                return False
+            if any(not grace.is_over for each in self.lineage() for grace in each._graces):
+                return True
+            return not slot.causes and time.monotonic() < last_moment
+        return False
+
+    def end_run(self, slot: RunSlot) -> Outcome:
+        """End what is left of the run's tree, and free the job for another."""
+        leftovers: list[int] = []
+        with contextlib.suppress(OSError):  # Nothing that only informs may cost the result.
+            self.oom_events()
+        with self._lock:
+            try:
+                if not self.closed:
+                    if self._has_anything_to_end():
+                        with contextlib.suppress(OSError):
+                            leftovers = [] if slot.causes else self._others()
+                        slot.survivors = self._blamed_on_run = self._end_tree(None)
+                    slot.measure(self._group)
+            finally:
+                self.free_slot(slot)
+            ooms = self._count_ooms()
+        return Outcome(
+            causes=tuple(slot.causes),
+            oom_events=None if ooms is None else ooms - slot.ooms_before,
+            enclosing_limit=slot.enclosing_limit,
+            oom_is_fatal=slot.oom_is_fatal,
+            leftover_pids=tuple(leftovers),
+            survivors=tuple(slot.survivors),
+            cpu_seconds=slot.cpu_used,
+            memory=slot.memory,
+            unenforced=self.unenforced,
+        )
+
+    def free_slot(self, slot: RunSlot) -> None:
+        """By itself, this is for a run whose command did not start."""
+        with self._lock:
+            if self._slot is slot:
+                self._slot = None
+                slot.release()
+                with contextlib.suppress(OSError):  # Its next event will do instead.
+                    if not self.closed:
+                        self._handle_events(0)  # To hear of OOMs promptly again.
 
     def listen(self, listener: Listener) -> None:
         def add() -> None:
@@ -227,19 +306,19 @@ class JobState:
         def suspend() -> None:
             if os.getpid() in self._group.pids():
                 raise RuntimeError("this process is in the job, and could never resume it")
-            self._group.suspend()
+            self._group.set_suspended(True)
 
         self._change(suspend)
 
     def resume(self) -> None:
-        self._change(self._group.resume)
+        self._change(lambda: self._group.set_suspended(False))
 
     def kill(self) -> None:
         _raise_for(self._change(self._kill))
 
     def _kill(self) -> list[int]:
         survivors = self._end_tree("killed")
-        for state in self._subtree():
+        for state in self.subtree():
             state._handle_events(0)
         return survivors
 
@@ -272,9 +351,9 @@ class JobState:
         return grace
 
     def _resume_all(self) -> None:
-        for state in self._subtree():
+        for state in self.subtree():
             if not state.closed and state._group.is_suspended():
-                state._group.resume()
+                state._group.set_suspended(False)
 
     def _advance(self, grace: Grace) -> bool:
         """Ask whoever is due to leave. Returns whether the grace goes on."""
@@ -293,26 +372,31 @@ class JobState:
         if self._slot or self.role is not Role.OPENED:
             return False
         with contextlib.suppress(OSError):  # Its owner has just removed it.
-            if not self._group.begin_run():
+            if not (release := self._group.claim_run()):
                 return True
-            self._group.end_run()
+            release()
         return False
 
     def close(self) -> None:
         shielded(self._close_with_children)
+
+    def close_later(self) -> None:
+        """For a finalizer, which can run on any thread at any moment, and so only asks."""
+        _dropped[self] = None
+        start_and_forget(self.close)
 
     def _close_with_children(self) -> None:
         with contextlib.suppress(OSError):  # Nothing here is worth a job left open.
             if not self.closed:
                 dispatcher().flush()
             with self._lock:
-                owned = [s for s in self._subtree() if s.role is Role.OWNER and not s.closed]
+                owned = [s for s in self.subtree() if s.role is Role.OWNER and not s.closed]
                 if self.role is Role.OWNER and any(state.grace for state in owned):
                     self._resume_all()
                 graces = [(s, s._begin_grace(s.grace, "killed")) for s in owned if s.grace]
             _wait_out(graces)
         with contextlib.ExitStack() as afterwards, self._lock, contextlib.ExitStack() as each:
-            for state in self._subtree():
+            for state in self.subtree():
                 afterwards.callback(dispatcher().remove, state._group.key)
                 if not state.closed:
                     each.callback(state._close)  # The innermost first.
@@ -325,51 +409,68 @@ class JobState:
         survivors: list[int] = []
         emptied = False
         try:
-            if self.role is Role.OWNER or self._slot:
+            if self._slot or (self.role is Role.OWNER and self._has_anything_to_end()):
                 with contextlib.suppress(OSError):  # Closing the group tries again.
                     survivors = self._end_tree("killed")
             if self._slot:
-                self._slot._measure()  # The figures go with the group.
+                self._slot.survivors = survivors
+                self._slot.measure(self._group)  # The figures go with the group.
             if self.role is Role.HOLDS_CALLER:
                 self._limiter.lift()
         finally:
             self.closed = True
-            if disconnect_meter := self.before_release():
+            if disconnect_meter := self.before_release and self.before_release():
                 disconnect_meter()
-            if self._parent:
-                self._parent._children.pop(self, None)
+            self.leave_parent()
             try:
                 survivors = self._group.close(0 if survivors else KILL_SECONDS)
                 emptied = self.role is Role.OWNER and not survivors
             finally:
                 self._tracker.close(emptied=emptied)
-        _raise_for(survivors)
+                _dropped.pop(self, None)
+        # A second error at the end of a `with` block would hide the one that has the result.
+        _raise_for([pid for pid in survivors if pid not in self._blamed_on_run])
+
+    def _has_anything_to_end(self) -> bool:
+        """Most runs leave nothing, and asking is far quicker than a kill."""
+        with contextlib.suppress(OSError):
+            return bool(self._graces or (self._slot and self._slot.causes) or self._others())
+        return True
 
     def _end_tree(self, cause: str | None, timeout: float = KILL_SECONDS) -> list[int]:
         """Every kill comes through here. ``cause`` is for the verdict. Returns the survivors."""
         if cause:
             self._note_cause(cause)
-        for state in self._subtree():
+        for state in self.subtree():
             while state._graces:
                 grace = state._graces.pop()
                 grace.tree_left |= not (grace.is_over or state._others())
                 grace.is_over = True
+        unkillable = self._family.unkillable
+        if unkillable and (others := self._others()) and unkillable.issuperset(others):
+            timeout = min(timeout, _BRIEF_SECONDS)  # They have had their time.
         with self._exclusive(timeout):
-            return self._group.kill(timeout)
+            survivors = self._group.kill(timeout)
+        if survivors and timeout == KILL_SECONDS:
+            unkillable.update(survivors)
+            for state in self.subtree():
+                if state._slot:  # Its command may be one of them, and would never exit.
+                    state._slot.is_stopping = True
+        return survivors
 
     def _note_cause(self, cause: str) -> None:
-        for state in self._subtree():
+        for state in self.subtree():
             if state._slot and state is self:
-                state._slot._causes.append(cause)
+                state._slot.causes.append(cause)
             elif state._slot:
-                state._slot._causes.append("oom" if cause == "oom" else "killed")
+                state._slot.causes.append("oom" if cause == "oom" else "killed")
                 if cause == "oom":
-                    state._slot._enclosing_limit = self._group.controls.memory()
+                    state._slot.enclosing_limit = self._group.controls.memory()
 
     @contextlib.contextmanager
     def _exclusive(self, timeout: float) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for state in self._lineage():
+            for state in self.lineage():
                 stack.enter_context(state._group.exclusive(timeout))
             yield
 
@@ -385,11 +486,12 @@ class JobState:
 
     def _note_member(self, pid: int) -> None:
         self._family.asked.discard(pid)
+        self._family.unkillable.discard(pid)
         # A pid can be used again, but not soon.
         if time.monotonic() - self._family.tidied > _REMEMBER_SECONDS:
             with contextlib.suppress(OSError):
                 self._forget_the_gone()
-        for state in self._lineage():
+        for state in self.lineage():
             state._commands.add(pid)
             state._tracker.note_member()
             if state._tracker.listeners:
@@ -397,10 +499,11 @@ class JobState:
             state._plan_next_check()
 
     def _forget_the_gone(self) -> None:
-        root = self._lineage()[0]
+        root = self.lineage()[0]
         members, self._family.tidied = root._group.pids(), time.monotonic()
         self._family.asked.intersection_update(members)
-        for state in root._subtree():
+        self._family.unkillable.intersection_update(members)
+        for state in root.subtree():
             state._commands.intersection_update(members)
 
     def _plan_next_check(self) -> None:
@@ -418,7 +521,7 @@ class JobState:
                     return step()
                 self._group.repair()
                 with self._exclusive(KILL_SECONDS):
-                    for state in self._lineage():
+                    for state in self.lineage():
                         state._handle_events(KILL_SECONDS)
                     return step()
 
@@ -468,155 +571,12 @@ class JobState:
             self._group.disown()
 
 
-class RunSlot:
-    """All that a run may do to its job. A job has room for one run at a time."""
-
-    def __init__(self, state: JobState, cpu_seconds: Callable[[], float]) -> None:
-        self._state, self._read_cpu = state, cpu_seconds
-        self._causes: list[str] = []
-        self._process: Popen[Any] | None = None
-        self._grace: Grace | None = None
-        self._interruptions = 0
-        self.is_stopping = False
-        self._ooms_before = self._enclosing_ooms_before = 0
-        self._enclosing_limit: int | None = None
-        self._oom_is_fatal = False
-        self._cpu_before = 0.0
-        self._cpu_used: float | None = None
-        self._memory: MemoryUsage | None = None
-
-    def start(self, args: object, options: dict[str, Any]) -> Popen[Any]:
-        state = self._state
-
-        def take_slot() -> None:
-            if self.is_stopping:
-                raise InterruptedError("the run was cancelled before it began")
-            state._check_not_suspended()
-            others = state._others()
-            if others or state._slot or not state._group.begin_run():
-                holds = f"holds {', '.join(map(str, others))}" if others else "is running one"
-                raise RuntimeError(
-                    f"run() needs an empty job, and this one {holds}. Use popen() to add a "
-                    "command to a job that is in use, or give each run a job of its own."
-                )
-            state._slot = self
-            dispatcher().add(state._group.key, state._attend)  # An opened job may have none yet.
-            self._ooms_before, self._cpu_before = state._tracker.oom_events, self._read_cpu()
-            self._enclosing_ooms_before = state._group.enclosing_ooms()[0]
-            self._oom_is_fatal = state._oom_is_fatal
-
-        try:
-            state._change(take_slot)
-            self._process = state.spawn(args, options)
-        except BaseException:
-            with state._lock:
-                if state._slot is self and not state.closed:
-                    with contextlib.suppress(OSError):  # A forked command may have got somewhere.
-                        state._end_tree(None)
-                self._give_back()
-            raise
-        if self._causes:  # It was stopped while it was starting, perhaps before it had joined.
-            self._kill(self._causes[0])
-        return self._process
-
-    def _give_back(self) -> None:
-        if self._state._slot is self:
-            self._state._slot = None
-            self._state._group.end_run()
-            dispatcher().remind(self._state._group.key, 0)  # To hear of OOMs promptly again.
-
-    def warn_of_escape(self) -> None:
-        if self._process:
-            self._state.warn_of_escape(self._process)
-
-    @property
-    def can_time_cpu(self) -> bool:
-        return "cpu_timeout" not in self._state._group.lacks
-
-    def cpu_seconds(self) -> float | None:
-        with contextlib.suppress(ValueError, OSError):  # Closed, or removed from outside.
-            self._cpu_used = self._read_cpu() - self._cpu_before
-        return self._cpu_used
-
-    def stop(self, cause: str) -> None:
-        """Begin the grace, or with none end the tree, or keep the command from starting."""
-        state = self._state
-        with state._lock, contextlib.suppress(OSError):  # finish() tries again, and reports it.
-            was_stopping, self.is_stopping = self.is_stopping, True
-            if not state.grace:
-                self._kill(cause)
-            elif state._slot is self and not (state.closed or was_stopping):
-                self._grace = state._begin_grace(state.grace, cause)
-
-    def interrupt(self) -> None:
-        """From another step. A second Ctrl+C cuts the grace short."""
-        self._interruptions += 1
-        self.stop("killed") if self._interruptions == 1 else self._kill("killed")
-
-    def _kill(self, cause: str) -> None:
-        state = self._state
-        with state._lock, contextlib.suppress(OSError):
-            if state._slot is self and not state.closed:
-                state._end_tree(cause)
-
-    def is_worth_waiting(self, last_moment: float) -> bool:
-        """For members to leave: until ``last_moment``, or while anyone's grace lasts."""
-        state = self._state
-        with state._lock, contextlib.suppress(OSError):
-            if self._grace:
-                return state._advance(self._grace)
-            if state.closed or not state._others():
-                return False
-            if any(not grace.is_over for each in state._lineage() for grace in each._graces):
-                return True
-            return not self._causes and time.monotonic() < last_moment
-        return False
-
-    def finish(self) -> Outcome:
-        """End what is left of the tree, and hand the job back."""
-        state, process = self._state, self._process
-        assert process is not None
-        leftovers: list[int] = []
-        with contextlib.suppress(OSError):  # Nothing that only informs may cost the result.
-            state.oom_events()
-        with state._lock:
-            try:
-                if not state.closed:
-                    with contextlib.suppress(OSError):
-                        leftovers = [] if self._causes else state._others()
-                    _raise_for(state._end_tree(None))
-                    self._measure()
-            finally:
-                self._give_back()
-                process.kill()  # In case someone has moved it out of the job.
-            ooms = state._count_ooms()
-        return Outcome(
-            returncode=process.wait(),
-            causes=tuple(self._causes),
-            oom_events=None if ooms is None else ooms - self._ooms_before,
-            enclosing_limit=self._enclosing_limit,
-            oom_is_fatal=self._oom_is_fatal,
-            leftover_pids=[pid for pid in leftovers if pid != process.pid],
-            cpu_seconds=self._cpu_used,
-            memory=self._memory,
-            unenforced=state.unenforced,
-        )
-
-    def _measure(self) -> None:
-        self.cpu_seconds()
-        with contextlib.suppress(OSError):
-            self._memory = self._state._group.query_memory()
-            count, limit = self._state._group.enclosing_ooms()
-            if count > self._enclosing_ooms_before:
-                self._enclosing_limit = limit
-
-
 def _wait_out(graces: list[tuple[JobState, Grace]]) -> None:
     """A caller that is interrupted meanwhile wants the tree gone now."""
-    step = current_step()
+    step = this_step()
     for _ in attempts(float("inf")):
         going_on = [state._advance(grace) for state, grace in graces]
-        if not any(going_on) or (step and step.abandoned):
+        if not any(going_on) or step.abandoned:
             return
 
 
@@ -624,16 +584,38 @@ def _closed() -> NoReturn:
     raise ValueError("the job is closed")
 
 
+def survivors_error(survivors: Sequence[int]) -> TimeoutError:
+    return TimeoutError(
+        errno.ETIMEDOUT,
+        f"these processes were still in the job {KILL_SECONDS} seconds after it was "
+        f"killed: {', '.join(map(str, survivors))}",
+    )
+
+
 def _raise_for(survivors: list[int]) -> None:
     if survivors:
-        raise TimeoutError(
-            errno.ETIMEDOUT,
-            f"these processes were still in the job {KILL_SECONDS} seconds after it was "
-            f"killed: {', '.join(map(str, survivors))}",
-        )
+        raise survivors_error(survivors)
+
+
+@atexit.register
+def _close_all() -> None:
+    def close_all() -> None:
+        with fork_gate:
+            states = list(_states)
+        with contextlib.ExitStack() as each:
+            for state in states:
+                # A job around the caller keeps its limits, for children that outlive the caller.
+                if not (state.role is Role.HOLDS_CALLER or state.is_from_before_a_fork()):
+                    each.callback(state.close)
+
+    exiting.set()
+    if _states:
+        shielded(close_all)
 
 
 @after_fork
 def _disown_all() -> None:
+    global _dropped
+    _dropped = {}
     for state in list(_states):
         state._disown()

@@ -8,9 +8,8 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from subprocess import Popen
-from typing import Any
+from typing import Any, Self
 
-from .._runtime.locks import no_fork
 from .._values.errors import UnsupportedError
 from .._values.quantity import from_nanos
 
@@ -21,8 +20,30 @@ _keys = itertools.count(1)
 
 
 def new_key() -> int:
-    with no_fork:
-        return next(_keys)
+    return next(_keys)
+
+
+class Nested:
+    """A place in a tree of nested jobs. They share a lock, under which the tree changes."""
+
+    def __init__(self, parent: Self | None) -> None:
+        self.parent = parent
+        self.children: dict[Self, None] = {}
+        if parent:
+            parent.children[self] = None
+
+    def lineage(self) -> list[Self]:
+        """The jobs around this one, outermost first, and then itself."""
+        return [*self.parent.lineage(), self] if self.parent else [self]
+
+    def subtree(self) -> list[Self]:
+        """This job and those inside it, parents first."""
+        return [self, *(each for child in self.children.copy() for each in child.subtree())]
+
+    def leave_parent(self) -> None:
+        parent: Any = self.parent
+        if parent:
+            parent.children.pop(self, None)
 
 
 def format_bytes(size: int) -> str:
@@ -45,6 +66,10 @@ def memory_is_held(size: int) -> OSError:
 
 def job_is_full(limit: int) -> OSError:
     return OSError(errno.EAGAIN, f"the job has no room for another process: max_pids is {limit}")
+
+
+def job_is_suspended() -> RuntimeError:
+    return RuntimeError("the job is suspended, so it cannot take a process. Resume it first.")
 
 
 def name_is_taken(name: str | None) -> OSError:

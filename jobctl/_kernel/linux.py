@@ -11,17 +11,16 @@ from .._values.errors import UnsupportedError
 from . import other_unix as posix
 from .cgroups import hierarchy, job, registry, v1
 from .common import CORE, unsupported
-from .other_unix import MAX_WORKERS as MAX_WORKERS
+from .other_unix import KILLED as KILLED
 from .other_unix import NAME_PREFIXES as NAME_PREFIXES
 from .other_unix import exit_reason as exit_reason
 from .other_unix import port as port
 from .other_unix import processor_count as processor_count
 from .other_unix import pump as pump
 from .other_unix import start_for_asyncio as start_for_asyncio
-from .other_unix import start_worker as start_worker
 from .proctree.process_groups import ProcessGroups
 from .proctree.watched import WatchedJob
-from .protocol import Group, NewGroup
+from .protocol import Group, Settings
 from .unix import procfs
 
 MAX_MEMORY = v1.UNLIMITED - 1
@@ -32,22 +31,22 @@ NO_IO_REASON = (
 )
 
 
-def create_group(wanted: NewGroup) -> Group:
+def create_group(settings: Settings, parent: Group | None) -> Group:
     try:
         if not procfs.is_ours():
             raise unsupported("make a job", "it needs a /proc of this pid namespace. Mount one.")
-        if wanted.parent is None or isinstance(wanted.parent, job.CgroupJob):
-            return job.create_group(wanted.name, wanted.parent)
+        if parent is None or isinstance(parent, job.CgroupJob):
+            return job.create_group(settings.name, parent)
         raise unsupported("make a job", "its parent has no cgroup.")
     except UnsupportedError as error:
-        if isinstance(wanted.parent, job.CgroupJob):  # It would be outside its parent's limits.
+        if isinstance(parent, job.CgroupJob):  # It would be outside its parent's limits.
             raise
-        if not wanted.best_effort:
+        if not settings.best_effort:
             raise posix.with_way_round(error) from error.__cause__
         why = error._reason or str(error)
     if not procfs.is_ours():
-        return ProcessGroups(why, wanted)
-    return WatchedJob(why, wanted)
+        return ProcessGroups(why, settings, parent)
+    return WatchedJob(why, settings, parent)
 
 
 def open_group(name: str) -> Group:

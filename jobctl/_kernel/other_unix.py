@@ -16,12 +16,12 @@ from .._values.errors import UnsupportedError
 from .._values.result import Reason
 from .common import CORE, no_such_job, unsupported
 from .proctree.process_groups import ProcessGroups
-from .protocol import Assign, Group, NewGroup
+from .protocol import Group, Settings
 from .unix.port import port as port
 from .unix.pump import Pump
 
+KILLED = -signal.SIGKILL
 MAX_MEMORY = 2**63 - 1
-MAX_WORKERS = sys.maxsize
 NAME_PREFIXES: tuple[str, ...] = ()
 MEMORY_MEASURE = ""
 NO_IO_REASON = "this system keeps no I/O figures for a process tree."
@@ -29,11 +29,11 @@ NO_IO_REASON = "this system keeps no I/O figures for a process tree."
 _SENT_TO_END = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def create_group(wanted: NewGroup) -> Group:
+def create_group(settings: Settings, parent: Group | None) -> Group:
     why = f"limits need Windows or Linux, and this is {sys.platform}."
-    if not wanted.best_effort:
+    if not settings.best_effort:
         raise with_way_round(unsupported("make a job", why))
-    return ProcessGroups(why, wanted)
+    return ProcessGroups(why, settings, parent)
 
 
 def with_way_round(error: UnsupportedError) -> UnsupportedError:
@@ -70,9 +70,3 @@ def start_for_asyncio(
     start: Callable[[dict[str, Any]], Popen[Any]], options: dict[str, Any]
 ) -> Popen[Any]:
     return start(options)
-
-
-def start_worker(method: str, process: Any, assign: Assign) -> Any:
-    from .._pools import unix_workers
-
-    return unix_workers.start(method, process, lambda pid: assign(pid, children=False))

@@ -5,27 +5,38 @@ a time to a group, in a shielded step, and none after ``close``. A query may com
 any moment: if ``close`` overtakes it, its answer or its ``OSError`` is thrown away.
 """
 
+import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from subprocess import Popen
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-from .._values.records import IoUsage, Mechanism, MemoryUsage, ProcessUsage
+from .._values.records import IoUsage, Mechanism, MemoryUsage, ProcessUsage, Record
 from .._values.result import Reason
 
 Report = tuple[str, int | None]  # An event's kind and pid.
 Chunk = tuple[str, bytes]  # "stdout" or "stderr", and some of its bytes.
 
-T = TypeVar("T")
+
+class Settings(Record):
+    """What a job is made with, besides its limits."""
+
+    name: str | None = None
+    grace: float = 0
+    kill_on_oom: bool = False
+    best_effort: bool = False
+    allow_breakaway: bool = False
 
 
-class Guard(Protocol):
-    """Makes a call as a change to the job: shielded, under its locks, and only while it is open.
+class Start(Record):
+    """The core's side of starting one command."""
 
-    ``starts`` marks the one that leaves a new member in the job, and returns its ``Popen``.
-    """
-
-    def __call__(self, change: Callable[[], T], *, starts: bool = False) -> T: ...
+    # Given a pid and a function that adds it, calls that under the job's locks, or else raises.
+    admit: Callable[[int, Callable[[], object]], None]
+    # Asked while a start is slow. If it says no, the process is killed, and still returned.
+    may_go_on: Callable[[], bool]
+    # Takes the reason why the kernel may not keep this command's children in the job.
+    warn: Callable[[str], None]
 
 
 class Controls(Protocol):
@@ -38,12 +49,12 @@ class Controls(Protocol):
     def cpu(self) -> int | None: ...
     def memory(self) -> int | None: ...
     def max_pids(self) -> int | None: ...
-    def set_cpu(self, nanocores: int | None) -> None: ...
-    def set_memory(self, size: int | None) -> None: ...
+    def set_cpu_rate(self, nanocores: int | None) -> None: ...
+    def set_memory_limit(self, size: int | None) -> None: ...
     def set_max_pids(self, count: int | None) -> None: ...
 
     def watch_memory(self, size: int) -> bool:
-        """For a limit that ``set_memory`` refused: whether it will be watched for instead."""
+        """For a limit that ``set_memory_limit`` refused: whether it will be watched for instead."""
 
     def set_cpu_weight(self, nanocores: int) -> None: ...
     def set_soft_memory(self, size: int) -> None: ...
@@ -63,56 +74,43 @@ class Controls(Protocol):
         """Have the kernel itself end the whole tree at the memory limit, if it can."""
 
 
-class Group(Protocol):
-    """A handle to one Job Object, or to one job's cgroups, or a watch on some processes."""
+class Group(ABC):
+    """A handle to one Job Object, or to one job's cgroups, or a watch on some processes.
 
-    @property
-    def mechanism(self) -> Mechanism: ...
+    The methods that have a body are those that only some kernels have a use for.
+    """
 
-    @property
-    def lacks(self) -> frozenset[str]:
-        """What it cannot do, such as "containment", "name", "detach" or "cpu_timeout"."""
+    mechanism: Mechanism
+    controls: Controls
+    key: int  # What the port calls this group.
+    meter_source: Any  # What this kernel's ``Meter`` reads from.
+    has_reports = True
+    lacks: frozenset[str] = frozenset()  # Such as "containment", "name" or "cpu_timeout".
 
-    @property
-    def controls(self) -> Controls: ...
-
-    @property
-    def key(self) -> int:
-        """What the port calls this group."""
-
-    @property
-    def has_reports(self) -> bool: ...
-
-    @property
-    def meter_source(self) -> Any:
-        """What this kernel's ``Meter`` reads from."""
-
-    def query_memory(self) -> MemoryUsage: ...
-    def query_io(self) -> IoUsage: ...
-    def processes(self) -> list[ProcessUsage]: ...
+    @abstractmethod
     def pids(self) -> list[int]: ...
 
-    def spawn(self, args: Any, options: dict[str, Any], guard: Guard) -> Popen[Any]:
-        """Called in the thread that the command should inherit from, with no lock held."""
+    @abstractmethod
+    def processes(self) -> list[ProcessUsage]: ...
 
-    def exclusive(self, timeout: float) -> AbstractContextManager[object]:
-        """Keep other handles' changes out, in any process. After ``timeout``, go on without."""
+    @abstractmethod
+    def query_memory(self) -> MemoryUsage: ...
 
-    def repair(self) -> None:
-        """Open again whatever a fork or the host has closed."""
+    def query_io(self) -> IoUsage:
+        return IoUsage()
 
-    def begin_run(self) -> bool:
-        """False if another handle has a run. Until ``end_run``, no job may take a member away."""
+    @abstractmethod
+    def spawn(self, args: Any, options: dict[str, Any], start: Start) -> Popen[Any]:
+        """Create a command stopped, have it admitted, and let it go.
 
-    def end_run(self) -> None:
-        """Called in the thread that began the run, even after ``close``."""
+        It is called with no lock held, in a step whose caller is to be the command's parent.
+        """
 
-    def escape_risk(self, process: Popen[Any]) -> str | None:
-        """Why the kernel may not keep this command's children in the group, if it may not."""
-
+    @abstractmethod
     def assign(self, pid: int, children: bool) -> list[OSError]:
         """Add a process. Returns why each descendant that stayed outside did so."""
 
+    @abstractmethod
     def kill(self, timeout: float) -> list[int]:
         """End every member but the caller. Returns those still there after ``timeout``.
 
@@ -121,24 +119,25 @@ class Group(Protocol):
 
     def roots(self) -> list[int]:
         """The members whose parents are not members."""
+        return self.pids()
 
+    @abstractmethod
     def ask_to_leave(self, pids: list[int]) -> list[int]:
         """Ask members to tidy up and exit. Returns them, and any others that this has reached."""
 
+    @abstractmethod
     def send_signal(self, pids: list[int], number: int) -> None:
         """A signal that this kernel does not have is a ``ValueError``, even with no pids."""
 
-    def suspend(self) -> None:
-        """Return once no member runs. It may be repeated, and so may ``resume``."""
+    @abstractmethod
+    def set_suspended(self, suspended: bool) -> None:
+        """Suspending returns once no member runs. Either way it may be repeated."""
 
-    def resume(self) -> None: ...
-
+    @abstractmethod
     def is_suspended(self) -> bool:
-        """By its own ``suspend``, or by that of a group around it."""
+        """By itself, or with a group around it."""
 
-    def enclosing_ooms(self) -> tuple[int, int | None]:
-        """How often a member has met the memory limit of an enclosing job, and that limit."""
-
+    @abstractmethod
     def reports(self, *, promptly: bool) -> list[Report]:
         """What the kernel has said since the last call.
 
@@ -146,37 +145,42 @@ class Group(Protocol):
         killing itself. The next call still reports it.
         """
 
+    @abstractmethod
+    def enclosing_ooms(self) -> tuple[int, int | None]:
+        """How often a member has met the memory limit of an enclosing job, and that limit."""
+
     def next_check(self) -> float | None:
-        """In how long ``reports`` should be called, for a group that no kernel watches."""
+        """In how long ``reports`` should be called, for what no kernel reports."""
+        return None
 
     def wake_on_exit(self, pid: int) -> bool:
         """Have the port name this group when a member exits. False if it already has."""
+        return True
 
+    def exclusive(self, timeout: float) -> contextlib.AbstractContextManager[object]:
+        """Keep other handles' changes out, in any process. After ``timeout``, go on without."""
+        return contextlib.nullcontext()
+
+    def claim_run(self) -> Callable[[], None] | None:
+        """Keep other handles' runs out, or return ``None`` if one is under way.
+
+        It returns the release, to be called in the same thread, even after ``close``.
+        """
+        return lambda: None
+
+    def repair(self) -> None:  # noqa: B027
+        """Open again whatever a fork or the host has closed."""
+
+    def disown(self) -> None:  # noqa: B027
+        """In a forked child: let go of all that belongs to the parent."""
+
+    @abstractmethod
     def detach(self) -> str | None:
         """Let the members outlive this handle and this process. Returns why they may not."""
 
-    def disown(self) -> None:
-        """In a forked child: let go of all that belongs to the parent."""
-
+    @abstractmethod
     def close(self, timeout: float) -> list[int]:
         """Release the handle, ending the members if it owns them. Returns the survivors."""
-
-
-class NewGroup(Protocol):
-    """What has to be known when a group is made."""
-
-    @property
-    def name(self) -> str | None: ...
-    @property
-    def parent(self) -> Group | None:
-        """It stays open for as long as the new group, and shares its lock."""
-
-    @property
-    def best_effort(self) -> bool: ...
-    @property
-    def has_grace(self) -> bool: ...
-    @property
-    def allow_breakaway(self) -> bool: ...
 
 
 class Port(Protocol):
@@ -210,20 +214,18 @@ class Pump(Protocol):
     def close(self) -> None: ...
 
 
-class Assign(Protocol):
-    def __call__(self, process: int, *, children: bool) -> None: ...
-
-
 class System(Protocol):
     """A kernel's ``backend`` module."""
 
+    KILLED: int  # The return code of a process that jobctl has killed.
     MAX_MEMORY: int
-    MAX_WORKERS: int
     NAME_PREFIXES: tuple[str, ...]
     MEMORY_MEASURE: str  # What the memory limit counts, as a sentence for messages.
     NO_IO_REASON: str
 
-    def create_group(self, wanted: NewGroup) -> Group: ...
+    def create_group(self, settings: Settings, parent: Group | None) -> Group:
+        """The parent stays open for as long as the new group, and shares its lock."""
+
     def open_group(self, name: str) -> Group: ...
     def list_names(self) -> list[str]: ...
     def port(self) -> Port: ...
@@ -236,6 +238,3 @@ class System(Protocol):
         self, start: Callable[[dict[str, Any]], Popen[Any]], options: dict[str, Any]
     ) -> Popen[Any]:
         """``start(options)``, with pipes of the kind that asyncio's loops can connect to."""
-
-    def start_worker(self, method: str, process: Any, assign: Assign) -> Any:
-        """multiprocessing's ``Popen`` for a worker that is assigned before it runs user code."""

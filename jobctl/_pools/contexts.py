@@ -3,6 +3,7 @@
 import contextlib
 import math
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from concurrent.futures.process import BrokenProcessPool
@@ -10,11 +11,16 @@ from multiprocessing.context import BaseContext, DefaultContext
 from multiprocessing.process import BaseProcess
 from typing import Any, Protocol, TypeVar, cast
 
-from .._core.guards import stop_if_exiting
-from .._core.verdict import explain_oom
+from .._core.run_slot import explain_oom
 from .._kernel import system
+from .._runtime.reporting import stop_if_exiting
 from .._values.records import Limits, MemoryUsage
 from . import killable
+
+if sys.platform == "win32":
+    from .windows_workers import MOST_WORKERS, start_worker
+else:
+    from .unix_workers import MOST_WORKERS, start_worker
 
 T = TypeVar("T")
 
@@ -61,16 +67,17 @@ class Worker(BaseProcess):
         try:
             _check_open(self._job)
             with _keeping_default_method():
-                return system.start_worker(self._start_method, process, self._assign)
+                return start_worker(self._start_method, process, self._assign)
         except (ValueError, OSError):
             if self._is_replacement and self._job.closed:
                 raise SystemExit from None  # The thread that replaces workers has no more to do.
             raise
 
-    def _assign(self, process: int, *, children: bool) -> None:
+    def _assign(self, process: int) -> None:
         # If it died at birth, multiprocessing will notice.
         with contextlib.suppress(ProcessLookupError):
-            self._job.assign(process, children=children)
+            # On Windows after set_executable(), the worker may be a launcher's child.
+            self._job.assign(process, children=sys.platform == "win32")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The child can import neither the context's own subclass nor its job.
@@ -159,7 +166,7 @@ class Executor(killable.Executor):
     ) -> None:
         if max_workers is None:
             cores = min(float(job.limits.cpu or math.inf), system.capacity()[0] / 1e9)
-            max_workers = min(math.ceil(cores), system.MAX_WORKERS)
+            max_workers = min(math.ceil(cores), MOST_WORKERS)
         method: str | None
         if like is not None:
             method = like.get_start_method()

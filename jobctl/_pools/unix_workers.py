@@ -27,6 +27,8 @@ from typing import Any
 
 assert sys.platform != "win32"
 
+MOST_WORKERS = sys.maxsize
+
 _GO = b"!"
 _PIPES_TO_START = 4  # The most descriptors that a start holds at one time, in pairs.
 
@@ -40,7 +42,7 @@ class _Refusal:
 _REFUSAL = pickle.dumps(_Refusal())
 
 
-def start(method: str, process: BaseProcess, assign: Callable[[int], None]) -> Any:
+def start_worker(method: str, process: BaseProcess, assign: Callable[[int], None]) -> Any:
     # Running out halfway makes multiprocessing leak descriptors, or its fork server crash.
     with contextlib.ExitStack() as spares:
         for _ in range(_PIPES_TO_START):

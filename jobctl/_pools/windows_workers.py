@@ -2,9 +2,8 @@
 
 import contextlib
 import pickle
-import queue
 import sys
-import threading
+import time
 from collections.abc import Callable
 from multiprocessing import context, reduction
 from multiprocessing.process import BaseProcess
@@ -13,106 +12,89 @@ from typing import Any
 assert sys.platform == "win32"
 
 import _winapi
+from multiprocessing.popen_spawn_win32 import Popen
 
-_CHECK_SECONDS = 0.05
+from .._runtime.steps import Step, in_caller, this_step
+
+MOST_WORKERS = 61  # ProcessPoolExecutor refuses more.
+
+_CHECK_SECONDS = 0.01
 _EXIT_SECONDS = 1  # A dying process refuses handles a moment before it has an exit code.
 
 
-def spawn_worker(base: type[Any], process: BaseProcess, assign: Callable[[int], None]) -> Any:
+def start_worker(method: str, process: BaseProcess, assign: Callable[[int], None]) -> Any:
     """Launch a worker, calling ``assign`` while it still waits for its pickle."""
-    launch = _Launch(base, process.name)
+    launch = _Launch(process, assign)
     try:
-        launch.create()
-        assign(launch.launcher.pid)
-        launch.send(_pickle(process, launch.launcher))
+        Step(launch.run).run()
     except BaseException:
-        launch.abandon()
+        launch.end_worker()
         raise
     return launch.launcher
 
 
-def _pickle(process: BaseProcess, launcher: Any) -> bytes:
-    context.set_spawning_popen(launcher)
-    try:
-        return bytes(reduction.ForkingPickler.dumps(process))
-    except PermissionError:
-        if launcher.wait(_EXIT_SECONDS) is None:
-            raise
-        return b""  # It was killed at birth, as its exit code will say.
-    finally:
-        context.set_spawning_popen(None)
-
-
 class _Launch:
-    """Runs multiprocessing's launcher in two steps, on a thread, where no signal handler raises.
+    """Runs multiprocessing's launcher in a step, and pauses it before it writes to the worker.
 
-    Interrupted, the launcher forgets its worker, which may then read the next worker's pickle.
+    Interrupted, the launcher would forget its worker, which may then read the next one's pickle.
     To the launcher, this object stands for the process.
     """
 
-    def __init__(self, base: type[Any], name: str) -> None:
-        self._name = name
-        self.launcher: Any = object.__new__(base)
-        self._thread = threading.Thread(target=self._run, args=(base,), name="jobctl-launch")
-        self._progress: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-        self._pickles: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._pickle: bytes | None = None
+    def __init__(self, process: BaseProcess, assign: Callable[[int], None]) -> None:
+        self._process, self._name, self._assign = process, process.name, assign
+        self.launcher: Any = object.__new__(Popen)
+        self._pickle = b""
         self._is_over = False
 
-    def create(self) -> None:
-        self._thread.start()
-        if error := self._progress.get():
-            raise error
-
-    def send(self, pickled: bytes) -> None:
-        self._pickles.put(pickled)
-        if error := self._next_progress():
-            raise error
-
-    def abandon(self) -> None:
-        self._pickles.put(None)
-        self._end_worker()
-        while self._thread.ident is not None and not self._is_over:
-            self._next_progress()
-
-    def _next_progress(self) -> BaseException | None:
-        while True:
-            with contextlib.suppress(queue.Empty):
-                return self._progress.get(timeout=_CHECK_SECONDS)
-            # We hold the pipe's other end too, so a write to a dead worker blocks until we read.
-            if hasattr(self.launcher, "finalizer") and self.launcher.poll() is not None:
-                with contextlib.suppress(OSError):  # The writer has closed.
-                    while True:
-                        _winapi.ReadFile(self.launcher.finalizer._args[1], 1 << 16)
-
-    def _run(self, base: type[Any]) -> None:
+    def run(self) -> None:
         def set_attribute(launcher: Any, name: str, value: object) -> None:
             vars(launcher)[name] = value
             if name == "finalizer":  # The last step between starting the worker and writing to it.
-                object.__setattr__(launcher, "__class__", base)
+                object.__setattr__(launcher, "__class__", Popen)
                 self._pause()
 
-        error = None
         try:
-            self.launcher.__class__ = type("Popen", (base,), {"__setattr__": set_attribute})
-            base.__init__(self.launcher, self)
-        except BaseException as raised:
-            error = raised
-        self._is_over = True
-        self._progress.put(error)
+            self.launcher.__class__ = type("Popen", (Popen,), {"__setattr__": set_attribute})
+            Popen.__init__(self.launcher, self)  # type: ignore[arg-type]
+        finally:
+            self._is_over = True
 
     def _pause(self) -> None:
-        self._progress.put(None)
-        self._pickle = self._pickles.get()
-        if self._pickle is None:
-            self._end_worker()  # Before its pipe closes, of which it would complain.
-            raise InterruptedError
+        step = this_step()
+        try:
+            in_caller(self._assign_and_pickle)
+            Step(lambda: self._keep_from_blocking(step)).start()
+        except BaseException:
+            self.end_worker()  # Before its pipe closes, of which it would complain.
+            raise
+
+    def _assign_and_pickle(self) -> None:
+        self._assign(self.launcher.pid)
+        context.set_spawning_popen(self.launcher)
+        try:
+            self._pickle = bytes(reduction.ForkingPickler.dumps(self._process))
+        except PermissionError:
+            if self.launcher.wait(_EXIT_SECONDS) is None:
+                raise  # Otherwise it was killed at birth, as its exit code will say.
+        finally:
+            context.set_spawning_popen(None)
+
+    def _keep_from_blocking(self, writer: Step) -> None:
+        """We hold the pipe's other end too, so a write to a dead worker blocks until we read."""
+        while not self._is_over:
+            if writer.abandoned:
+                self.end_worker()
+            if self.launcher.poll() is not None:
+                with contextlib.suppress(OSError):  # The writer has closed.
+                    while True:
+                        _winapi.ReadFile(self.launcher.finalizer._args[1], 1 << 16)
+            time.sleep(_CHECK_SECONDS)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pickled, self._pickle = self._pickle, None
+        pickled, self._pickle = self._pickle, b""
         return pickle.loads, (pickled,)
 
-    def _end_worker(self) -> None:
+    def end_worker(self) -> None:
         if hasattr(self.launcher, "sentinel"):
             self.launcher.kill()
             self.launcher.wait()

@@ -7,17 +7,17 @@ other, and the command's own streams stay free.
 import codecs
 import contextlib
 import errno
-import marshal
 import math
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from .._kernel.inheritance import pass_on
+from .._core.calling import RemoteTraceback
+from .._runtime.interpreter import find_python, source_to_run
 from .._values.errors import UnsupportedError
 from .._values.quantity import Quantity
 from .._values.resources import Resources
@@ -31,42 +31,33 @@ _THREAD_VARIABLES = (
 )
 
 
-class RemoteTraceback(Exception):
-    """Where the function raised, as the cause of its exception."""
-
-    def __str__(self) -> str:
-        return f"in the function's own process\n{self.args[0].rstrip()}"
-
-
 def call(
-    function: Callable[..., Any],
+    function: Callable[..., Any] | PickledCall,
     args: Sequence[object],
     options: dict[str, Any],
     run: Callable[[list[str], dict[str, Any]], RunResult],
+    for_job: Mapping[str, Any],
 ) -> CallResult[Any]:
+    """``run`` runs a command with those options, in a job that is made with ``for_job``."""
     if not (callable(function) or isinstance(function, PickledCall)):
         raise TypeError(f"call() needs a function, not {function!r}. For a command, use run().")
     for name in options.keys() & {"shell", "executable"}:
         raise TypeError(f"call() takes no {name}: it starts this program's own Python")
-    if getattr(sys, "frozen", False) or not sys.executable:
+    if (python := find_python(with_packages=True)) is None:
         raise UnsupportedError(errno.ENOTSUP, "cannot call a function: this program has no Python")
     check = options.pop("check", False)
-    options["env"] = _environment(options)
+    options["env"] = _environment(options.get("env"), for_job)
     _show_output(options)
     with _scratch_file() as (fd, reopen):
         with reopen() as file:
             file.write(b"?")
-            marshal.dump(callee.serve.__code__, file)
             pickle.dump(list(_import_path()), file)
             classes = dump_call(function, args, file)
-        descriptor, options = pass_on(fd, options)
-        source = (
-            f"import marshal; f = open({descriptor}, 'r+b'); f.seek(1); "
-            "type(lambda: 0)(marshal.load(f), globals())(f)"
-        )
+        handle, options = _pass_on(fd, options)
+        source = source_to_run(callee.__name__, handle)
         # -P, since a module in the working directory must not stand in for pickle.
         flags = ["-P", "-u", *["-O"] * sys.flags.optimize]
-        ended = run([sys.executable, *flags, "-c", source], options)
+        ended = run([python, *flags, "-c", source], options)
         ended.args = name_of(function)
         result: CallResult[Any] = CallResult._of(ended, *_read_answer(ended, reopen, classes))
     if check:
@@ -141,17 +132,16 @@ def _why_no_answer(ended: RunResult) -> BaseException:
     return subprocess.SubprocessError(f"{ended.args} ended its process without returning")
 
 
-def _environment(options: dict[str, Any]) -> dict[Any, Any]:
-    given = options.get("env")
+def _environment(given: Any, for_job: Mapping[str, Any]) -> dict[Any, Any]:
     defaults = {"PYTHONIOENCODING": "utf-8"} if _is_redirected() else {}
-    if cores := _cpu_cap(options):
+    if cores := _cpu_cap(for_job):
         defaults |= dict.fromkeys(
             _THREAD_VARIABLES, str(min(math.ceil(cores), os.cpu_count() or 1))
         )
     return {**defaults, **(os.environ if given is None else given)}
 
 
-def _cpu_cap(options: dict[str, Any]) -> float | None:
+def _cpu_cap(options: Mapping[str, Any]) -> float | None:
     """The tightest of the caps that the function will be under, as they were asked for."""
     caps = [options.get("cpu")]
     if (resources := options.get("resources")) is not None:
@@ -181,3 +171,17 @@ def _show_output(options: dict[str, Any]) -> None:
             stream.write(piece if isinstance(piece, str) else characters.decode(piece))
 
     options["on_output"] = show
+
+
+def _pass_on(fd: int, options: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """The descriptor or handle that the child will have, and the options to start it with."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        handle = msvcrt.get_osfhandle(fd)
+        os.set_handle_inheritable(handle, True)
+        startup = (options.get("startupinfo") or subprocess.STARTUPINFO()).copy()
+        listed = (startup.lpAttributeList or {}).get("handle_list", ())
+        startup.lpAttributeList = {"handle_list": [*listed, handle]}
+        return handle, {**options, "startupinfo": startup}
+    return fd, {**options, "pass_fds": (*options.get("pass_fds", ()), fd)}

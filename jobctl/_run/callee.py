@@ -1,26 +1,30 @@
 """What the new interpreter of a ``call`` runs.
 
-``serve`` is sent as code, to spare the import of jobctl. So it uses no global of this module.
+It is loaded without the rest of jobctl, and without ``typing``, so that a call starts quickly.
 The file holds a request, and is then overwritten with the answer: a mark, and two pickles.
 """
 
-from __future__ import annotations
+import os
+import pickle
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, BinaryIO
+    from typing import Any
 
 RETURNED, RAISED = b"R", b"X"  # Written last of all, so that half an answer has neither.
 
 
-def serve(file: BinaryIO) -> None:
-    import os
-    import pickle
-    import sys
+def main(handle: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
 
+        handle = msvcrt.open_osfhandle(handle, os.O_RDWR)
+    file = open(handle, "r+b")  # noqa: SIM115  # A fork of the function must not flush it.
+    file.seek(1)
     places: dict[int, int] = {}  # Of the caller's own classes, by their id here.
 
-    def attempt(base: Any, value: object, text: str | None) -> None:
+    def attempt(base: "Any", value: object, text: str | None) -> None:
         class Pickler(base):  # type: ignore[misc]
             def persistent_id(self, value: object) -> int | None:
                 return places.get(id(value))
@@ -40,7 +44,7 @@ def serve(file: BinaryIO) -> None:
                 raise error from None
             attempt(cloudpickle.CloudPickler, value, text)
 
-    def read() -> Any:
+    def read() -> "Any":
         sys.path[:] = pickle.load(file)
         try:
             unpickler = pickle.Unpickler(file)
@@ -58,13 +62,13 @@ def serve(file: BinaryIO) -> None:
         return "".join(traceback.format_exception(type(error), error, frames))
 
     os.set_inheritable(file.fileno(), False)
-    pid, mark = os.getpid(), b"R"
+    pid, mark = os.getpid(), RETURNED
     try:
         (function, args), classes = read()
         places.update((id(each), place) for place, each in enumerate(classes))
         outcome, text = function(*args), None
     except BaseException as error:
-        outcome, text, mark = error, describe(error), b"X"
+        outcome, text, mark = error, describe(error), RAISED
     if os.getpid() != pid:  # The function has forked, and this copy has returned too.
         os._exit(0)
     try:
@@ -75,8 +79,8 @@ def serve(file: BinaryIO) -> None:
         what = "result" if text is None else "exception"
         reason = f"the function's {what}, a {type(outcome).__name__}, cannot be pickled: {error}"
         write(pickle.PicklingError(reason), text or "")
-        mark = b"X"
+        mark = RAISED
     file.seek(0)
     file.write(mark)
     file.close()
-    sys.exit(mark != b"R")
+    sys.exit(mark != RETURNED)

@@ -16,13 +16,13 @@ from types import CoroutineType
 from typing import Any
 
 from .._core import arguments
-from .._core.guards import stop_if_exiting, warn_unenforced
 from .._core.options import Command
-from .._core.state import RunSlot
-from .._core.verdict import Outcome, explain_oom, verdict
+from .._core.run_slot import Outcome, RunSlot, explain_oom, verdict
+from .._core.state import JobState, survivors_error
 from .._kernel import system
 from .._kernel.protocol import Chunk, Pump
-from .._runtime.steps import current_step
+from .._runtime.reporting import stop_if_exiting, warn_unenforced
+from .._runtime.steps import this_step
 from .._values.result import RunResult
 from .output import Stream, codec_of, encode_input
 
@@ -96,43 +96,77 @@ class Run:
                 self._streams[name], options[name] = Stream(codec, 0), PIPE  # Only passed on.
         self._options = options
         self._unenforced: set[str] = set()
+        self._interruptions = 0
         self._undelivered: deque[Callable[[], object]] = deque()
 
-    def execute(self, slot: RunSlot) -> RunResult:
+    def execute(self, job: JobState, read_cpu: Callable[[], float]) -> RunResult:
         """Call in a step."""
-        step = current_step()
-        assert step is not None
-        self._step, step.on_abandon = step, slot.interrupt
-        if self._cpu_timeout < math.inf and not slot.can_time_cpu:
+        self._job, self._slot, self._step = job, RunSlot(read_cpu), this_step()
+        self._step.on_abandon = self._interrupt
+        if self._cpu_timeout < math.inf and not job.can_time_cpu:
             self._cpu_timeout, self._unenforced = math.inf, {"cpu_timeout"}
             warn_unenforced("cpu_timeout is not enforced: here CPU time is known only afterwards.")
         # Pipes close after the tree has ended: on Windows its threads need that.
         with contextlib.closing(system.pump(self._options, self._input)) as pump:
-            if step.abandoned:
-                raise InterruptedError("the run was cancelled before it began")
             started = time.monotonic()
-            process = slot.start(self._args, pump.options)
+            process, warnings = self._start(pump.options)
             try:
                 pump.attach(process)
-                slot.warn_of_escape()
-                wall_seconds = self._supervise(slot, process, pump) - started
+                for message in warnings:
+                    warn_unenforced(message)
+                wall_seconds = self._supervise(process, pump) - started
             finally:
-                outcome = slot.finish()
+                try:
+                    outcome = job.end_run(self._slot)
+                finally:
+                    process.kill()  # In case someone has moved it out of the job.
+                if process.pid not in outcome.survivors:
+                    process.wait()
             self._receive(pump.drain())
         stop_if_exiting()
-        return self._conclude(process.args, outcome, wall_seconds)
+        return self._conclude(process, outcome, wall_seconds)
 
-    def _supervise(self, slot: RunSlot, process: Popen[Any], pump: Pump) -> float:
+    def _start(self, options: dict[str, Any]) -> tuple[Popen[Any], list[str]]:
+        job, slot = self._job, self._slot
+
+        def may_go_on() -> bool:
+            if cause := self._cause_to_stop():
+                job.stop_run(slot, cause, at_once=True)  # It has not run, so needs no grace.
+            return not cause
+
+        slot.is_stopping |= self._step.abandoned
+        try:
+            job.begin_run(slot)
+            self._deadlines = Deadlines(
+                self._timeout, self._cpu_timeout, lambda: slot.cpu_seconds() or 0
+            )
+            started = job.spawn(self._args, options, may_go_on)
+        except BaseException:
+            job.free_slot(slot)
+            raise
+        if slot.causes:  # It was stopped while it was starting, perhaps before it had joined.
+            job.stop_run(slot, slot.causes[0], at_once=True)
+        return started
+
+    def _cause_to_stop(self) -> str | None:
+        return "killed" if self._step.abandoned else self._deadlines.met()
+
+    def _interrupt(self) -> None:
+        """From another step. A second Ctrl+C cuts the grace short."""
+        self._interruptions += 1
+        self._job.stop_run(self._slot, "killed", at_once=self._interruptions > 1)
+
+    def _supervise(self, process: Popen[Any], pump: Pump) -> float:
         """Pass output on until it is time to kill what is left. Returns when the command ended."""
-        deadlines = Deadlines(self._timeout, self._cpu_timeout, lambda: slot.cpu_seconds() or 0)
+        job, slot = self._job, self._slot
         while process.poll() is None and not slot.is_stopping:
-            if cause := "killed" if self._step.abandoned else deadlines.met():
-                slot.stop(cause)
+            if cause := self._cause_to_stop():
+                job.stop_run(slot, cause)
             else:
-                self._relay(pump, min(deadlines.pause(), _LONGEST_PAUSE))
+                self._relay(pump, min(self._deadlines.pause(), _LONGEST_PAUSE))
         ended, pause = time.monotonic(), 0.001
-        last_moment = min(ended + _LEFTOVER_SECONDS, deadlines.end)
-        while slot.is_worth_waiting(last_moment):
+        last_moment = min(ended + _LEFTOVER_SECONDS, self._deadlines.end)
+        while job.is_worth_waiting(slot, last_moment):
             self._relay(pump, pause)
             pause = min(2 * pause, 0.02)
         return time.monotonic() if slot.is_stopping else ended
@@ -161,8 +195,9 @@ class Run:
             return False
         return True
 
-    def _conclude(self, args: Any, outcome: Outcome, wall_seconds: float) -> RunResult:
-        reason, memory = verdict(outcome, system.exit_reason), outcome.memory
+    def _conclude(self, process: Popen[Any], outcome: Outcome, wall_seconds: float) -> RunResult:
+        returncode = system.KILLED if process.returncode is None else process.returncode
+        reason, memory = verdict(outcome, returncode, system.exit_reason), outcome.memory
         complete = reason == "exited"
         for name in self._streams if complete else ():
             self._pass_on(name, b"", final=True)
@@ -170,15 +205,15 @@ class Run:
             pass
         output = {name: stream.value(complete=complete) for name, stream in self._kept.items()}
         result = RunResult(
-            args,
-            outcome.returncode,
+            process.args,
+            returncode,
             output.get("stdout"),
             output.get("stderr"),
             reason=reason,
             wall_seconds=wall_seconds,
             cpu_seconds=outcome.cpu_seconds,
             peak_memory_bytes=memory.peak_bytes if memory else None,
-            leftover_pids=outcome.leftover_pids,
+            leftover_pids=[pid for pid in outcome.leftover_pids if pid != process.pid],
             truncated=any(stream.truncated for stream in self._kept.values()),
             unenforced=outcome.unenforced | self._unenforced,
             oom_events=outcome.oom_events,
@@ -190,6 +225,10 @@ class Run:
             result._explanation = explain_oom(memory.limit_bytes if memory else None)
         elif reason == "cpu_timeout":
             result._explanation = f"used up its {self._cpu_timeout:g} seconds of CPU time."
+        if outcome.survivors:
+            error = survivors_error(outcome.survivors)
+            vars(error)["result"] = result
+            raise error
         # When a command has been cut short, how it ended matters more than what it left unsaid.
         for stream in self._streams.values():
             if complete and stream.error:

@@ -1,47 +1,72 @@
-"""Keeping a forked child apart from its parent's jobs. On Windows none of this ever fires."""
+"""The order of jobctl's locks, and what a fork does to them.
 
-from __future__ import annotations
+jobctl's state changes only on jobctl's threads. Callers, signal handlers and finalizers hold no
+lock: they ask, and all but finalizers then wait. ``steps`` says how, and why.
+
+A thread takes locks in this order. It may skip any, but it never goes back.
+
+1. ``limit_self``'s, for the one job around this process.
+2. A job's, which the jobs nested in it share.
+3. The one that all handles to a job share, in any process: the outermost job's first.
+4. Under systemd, the one for moving this process to a scope. With no cgroup, a job's census.
+5. Any one of: the fork gate, the dispatcher's, a watcher's, or a scheduler's ledger.
+
+No lock is held while waiting for a command. Every job needs those of the last level, so they are
+held only to change a table, or to open or close a descriptor.
+"""
 
 import _thread
+import contextlib
+import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-# Held while process-wide state is half made, so that no child inherits it that way.
-no_fork = threading.RLock()
-
-# Threads that are making a fork that only leads to exec, which needs no clean-up.
-about_to_exec: set[int] = set()
+# Every fork takes this. It is held while something is half made that a forked child would have to
+# put right, such as a descriptor that is open and not yet listed.
+fork_gate = threading.RLock()
 
 _hooks: list[Callable[[], None]] = []
+_about_to_exec: set[int] = set()  # Threads.
 
 
 def after_fork(hook: Callable[[], None]) -> Callable[[], None]:
     """Have ``hook`` called in each forked child.
 
-    Without the GIL, a dict or set that threads share outside ``no_fork`` can arrive with its own
+    Without the GIL, a dict or set that threads share outside the fork gate can arrive with its own
     lock held for ever. So a hook replaces such a one, and never changes or copies it.
     """
     _hooks.append(hook)
     return hook
 
 
+@contextlib.contextmanager
+def only_to_exec() -> Iterator[None]:
+    """A fork in this block runs none of our hooks, which would close the command's pipes."""
+    try:
+        _about_to_exec.add(_thread.get_ident())
+        yield
+    finally:
+        _about_to_exec.discard(_thread.get_ident())
+
+
 def is_forking() -> bool:
-    """For a caller that is not in a step, only a fork holds this lock. A finalizer can run then."""
-    return bool(no_fork._is_owned())  # type: ignore[attr-defined]
+    """Outside a step, only a fork holds the gate. A handler or a finalizer can run in its hooks."""
+    return bool(fork_gate._is_owned())  # type: ignore[attr-defined]
 
 
-def in_child() -> None:
-    if _thread.get_ident() not in about_to_exec:
-        about_to_exec.clear()
+def _in_child() -> None:
+    if _thread.get_ident() not in _about_to_exec:
+        _about_to_exec.clear()
         for hook in _hooks:
             hook()
 
 
 if sys.platform != "win32":
-    import os
-
-    # Bound once, so that they can be recognised. They are C, where no signal handler runs.
-    HOOKS = acquire, release = no_fork.acquire, no_fork.release
-    os.register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)
-    os.register_at_fork(after_in_child=in_child)
+    # The lock's own methods are C, where no signal handler can run and leave it held.
+    os.register_at_fork(
+        before=fork_gate.acquire,
+        after_in_parent=fork_gate.release,
+        after_in_child=fork_gate.release,
+    )
+    os.register_at_fork(after_in_child=_in_child)

@@ -1,31 +1,33 @@
-"""Steps that no signal handler can cut short."""
+"""Steps: work that no signal handler can cut short.
 
-from __future__ import annotations
+Python runs a signal handler between any two instructions of the main thread, and the handler may
+raise. Ctrl+C does. Code that makes five cgroups, or that holds a lock, could stop at any line.
+
+``try`` and ``finally`` do not help, since the clean-up can be interrupted too, even before its
+first line. Replacing the handlers for a moment loses what C code has set, and races with the
+host's own changes. Blocking signals in this thread only sends them to another, and Python still
+runs the handler here.
+
+But handlers run in the main thread alone. So whatever must not be left half done runs on a thread
+of its own, called a step, while the caller only waits. If the wait is interrupted, the step is
+told, and the exception is raised once the step has ended. What has to run in the caller's thread,
+such as a user's callback, the step asks the caller to run.
+"""
 
 import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of every number, slowly.
 import _thread
 import contextlib
 import contextvars
+import itertools
 import os
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from .locks import after_fork, is_forking
-
-# A fault is this thread's own, and blocking it would bypass faulthandler.
-_FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
-_ALL = _signal.valid_signals() - {getattr(_signal, name, None) for name in _FAULTS}
-
-
-def block_all() -> set[int]:
-    """Returns the mask from before."""
-    if not hasattr(_signal, "pthread_sigmask"):
-        return set()
-    return set(_signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL))
-
 
 T = TypeVar("T")
 
@@ -33,8 +35,22 @@ T = TypeVar("T")
 # So long waits are made of short ones.
 _WAIT_SLICE = 0.2
 
+# A fault is this thread's own, and blocking it would bypass faulthandler.
+_FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
+_ASYNCHRONOUS = _signal.valid_signals() - {getattr(_signal, name, None) for name in _FAULTS}
+
 # By thread id. Under gevent and eventlet that is a greenlet's id, which a thread-local may not be.
-_steps: dict[int, Step] = {}
+_steps: "dict[int, Step]" = {}
+
+
+def call_and_record(results: list[T], function: Callable[..., T], *args: object) -> None:
+    """Append ``function(*args)`` to ``results``, with no chance for a signal handler in between.
+
+    In ``x = f()``, a handler can raise after ``f`` has returned and before ``x`` is bound. Nobody
+    then knows that the thread or file exists. ``extend`` and ``starmap`` run wholly in C, where no
+    handler runs.
+    """
+    results.extend(itertools.starmap(function, [args]))
 
 
 class Bell:
@@ -67,25 +83,28 @@ class Step:
         self.has_waiting_caller = notify is None  # As opposed to a loop, which must not block.
         self.abandoned = False  # The caller has an exception to raise, and wants no answer.
         self.on_abandon: Callable[[], None] | None = None
-        self.callers_mask: Iterable[int] | None = None
+        # The signals that the host's thread blocks, however many steps lie between. A command
+        # inherits these. It is None where threads have no masks of their own.
+        outer = current_step()
+        self.callers_mask: Iterable[int] | None = outer.callers_mask if outer else None
         self._function = [function]
         self._context = contextvars.copy_context()
         self._changed, self._answered = Bell(), Bell()
         self._notify = notify or self._changed.ring
         self._started: list[int] = []
-        self._callers_thread = self._thread = _thread.get_native_id()
-        self._is_inline = False
+        self.callers_thread = self._thread = _thread.get_native_id()
+        self.is_inline = False
         self._value: Any = None
         self._error: list[BaseException] = []
 
     def start(self) -> None:
-        # One call both starts the thread and notes that it has, so no handler can come between.
-        self._started.extend(map(_thread.start_new_thread, (self._main,), ((),)))
+        call_and_record(self._started, _thread.start_new_thread, self._main, ())
 
     def run(self) -> Any:
-        """Start, serve requests, and return the result. An exception waits for the step's end."""
+        """Serve requests, and return the result. An exception waits for the step's end."""
         try:
-            self._start_or_run()
+            if not self._started:
+                self._start_or_run()
             while not self.done:
                 if self.request:
                     self.request()
@@ -115,15 +134,18 @@ class Step:
             except RuntimeError as error:
                 # With no thread to be had, a job must still close. A handler's own error has
                 # the handler's frame in its traceback.
-                if self._started or _depth(error) > 2:
+                if self._started or _depth(error) > 3:
                     raise
-        self._is_inline = True
+        self.is_inline = True
         return self._main()
 
     def _main(self) -> None:
         self._thread = _thread.get_native_id()
-        if self._thread != self._callers_thread:  # A green thread shares the host's mask.
-            self.callers_mask = block_all()
+        # A green thread shares the host's mask.
+        if self._thread != self.callers_thread and hasattr(_signal, "pthread_sigmask"):
+            inherited = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ASYNCHRONOUS)
+            if self.callers_mask is None:
+                self.callers_mask = inherited
         _steps[_thread.get_ident()] = self
         try:
             self._value = self._context.run(self._function.pop())
@@ -140,15 +162,15 @@ class Step:
             self._changed.wait(left)
         # A thread outlives its function for a moment, in which os.fork() would warn of it.
         deadline = time.monotonic() + _WAIT_SLICE
-        while self.done and self.is_a_thread() and time.monotonic() < deadline:
+        while self.done and self._is_a_thread() and time.monotonic() < deadline:
             time.sleep(0)
 
     def is_running(self) -> bool:
         return bool(self._started) and not self.done
 
-    def is_a_thread(self) -> bool:
+    def _is_a_thread(self) -> bool:
         """Whether Linux counts this step among the process's threads."""
-        is_separate = sys.platform == "linux" and self._thread != self._callers_thread
+        is_separate = sys.platform == "linux" and self._thread != self.callers_thread
         return is_separate and os.access(f"/proc/self/task/{self._thread}", os.F_OK)
 
     def result(self) -> Any:
@@ -161,12 +183,11 @@ class Step:
         self.abandoned = True
         self.answer()
         if stop := self.on_abandon:
-            with contextlib.suppress(RuntimeError):  # The step will notice by itself, but later.
-                Step(stop).start()
+            start_and_forget(stop)  # If that fails, the step will notice by itself, but later.
 
     def ask(self, request: Callable[[], Any]) -> None:
         """From the step: have the caller run ``request``. One at a time."""
-        if self._is_inline:
+        if self.is_inline:
             request()
         else:
             self.request = request
@@ -179,8 +200,11 @@ class Step:
     def is_asking(self) -> bool:
         return self.request is not None and not self.abandoned
 
-    def wait_for_answer(self, timeout: float = _WAIT_SLICE) -> None:
-        self._answered.wait(timeout)
+    def wait_for_answer(self, timeout: float = _WAIT_SLICE) -> bool:
+        """Returns whether the caller is done with the request."""
+        if self.is_asking():
+            self._answered.wait(timeout)
+        return not self.is_asking()
 
 
 def _depth(error: BaseException) -> int:
@@ -200,14 +224,58 @@ def are_green() -> bool:
     return any(module.startswith(("gevent", "eventlet")) for module in modules if module)
 
 
-def thread_count() -> int:
-    """How many of this process's threads are jobctl's."""
-    return sum(step.is_a_thread() for step in _steps.copy().values())
-
-
 def shielded(function: Callable[[], T]) -> T:
     """Call ``function`` where no signal handler runs."""
     return function() if current_step() else Step(function).run()
+
+
+def shielded_or_later(function: Callable[[], T], default: T) -> T:
+    """``shielded``, for the public methods that a finalizer of the host's is likely to call.
+
+    The garbage collector runs a finalizer on whichever thread happens to allocate. If that is one
+    of jobctl's, or one that is forking, it may hold any lock. So the work is then only started.
+    """
+    step = current_step()
+    if (step and not step.is_inline) or is_forking():
+        start_and_forget(function)
+        return default
+    return shielded(function)
+
+
+def start_and_forget(function: Callable[[], object]) -> None:
+    """It takes no lock and never waits. With no thread to be had, it does nothing."""
+    with contextlib.suppress(RuntimeError):
+        Step(function).start()
+
+
+def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
+    """Start a lasting thread that runs users' code, and so has to be one that ``threading`` knows.
+
+    Call it in a step, whose signal mask it inherits. It is a daemon, since at exit the interpreter
+    should end the trees and not wait for them.
+    """
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+@contextlib.contextmanager
+def signal_mask(mask: Iterable[int] | None) -> Iterator[None]:
+    """Give this thread a step's ``callers_mask``, around code that may start a process."""
+    if mask is None:
+        yield
+        return
+    before = _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+    try:
+        yield
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+
+
+def this_step() -> Step:
+    step = current_step()
+    assert step is not None
+    return step
 
 
 def in_caller(function: Callable[[], object]) -> None:
@@ -216,8 +284,8 @@ def in_caller(function: Callable[[], object]) -> None:
         function()
         return
     step.ask(function)
-    while step.is_asking():
-        step.wait_for_answer()
+    while not step.wait_for_answer():
+        pass
     if step.abandoned:
         raise InterruptedError("the caller has stopped waiting")
 

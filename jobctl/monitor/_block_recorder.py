@@ -5,11 +5,11 @@ import os
 import threading
 import time
 
+from .._runtime.steps import Bell
 from ._probe.rows import Row, Rows
 from ._recording import Recording
 from ._samples import Sample
 from ._sampling_process import SamplingProcess
-from ._threads import Latch
 
 _LEAST_WAIT = 0.1  # Each time that this thread wakes, it takes the GIL from the recorded code.
 
@@ -21,7 +21,7 @@ class BlockRecorder:
         self._interval = interval
         self.going = threading.Lock()  # Held until it is time to stop.
         self.going.acquire()
-        self.ready = Latch()
+        self._ready = Bell()
         self.last_error: Exception | None = None
         self.warning: str | None = None
         self.recording = Recording()
@@ -42,10 +42,14 @@ class BlockRecorder:
         finally:
             self._begin()
 
+    def wait_until_ready(self) -> None:
+        while self._began is None:
+            self._ready.wait()
+
     def _begin(self) -> None:
         if self._began is None:
             self._began = time.perf_counter()
-            self.ready.open()
+            self._ready.ring()
 
     def _collect(self) -> None:
         with contextlib.closing(SamplingProcess(self._interval)) as process:

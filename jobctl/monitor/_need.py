@@ -43,13 +43,6 @@ class Need:
         else:
             self.settle()
 
-    def note_own_peak(self, before: MemoryUsage, now: MemoryUsage, rise: int, fall: int) -> None:
-        """The caller, a member, rose and fell by so much between the two."""
-        if before.required_bytes is not None and now.required_bytes is not None:
-            # Either could include what another member did meanwhile.
-            spike = min(before.required_bytes + rise, now.required_bytes + fall)
-            self._most = max(self._most or 0, spike)
-
     def settle(self) -> None:
         """Stop waiting to see whether the rest of the cache goes too."""
         if self._suspected:

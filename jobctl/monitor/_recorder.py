@@ -11,11 +11,12 @@ import warnings
 from collections.abc import Iterator
 
 from .. import Job
+from .._runtime.reporting import report_error
+from .._runtime.steps import shielded, shielded_or_later, start_thread
 from ._block_recorder import BlockRecorder
 from ._recording import Recording
 from ._sampler import Sampler
 from ._statistics import check_job, is_gone
-from ._threads import Latch, Worker, call_or_repair
 
 _LEAST_INTERVAL = 0.001
 _LONGEST_INTERVAL = 86_400
@@ -50,11 +51,11 @@ def record(job: Job | None = None, interval: float = 0.1) -> Iterator[Recording]
     else:
         check_job(job)
         recorder = _JobRecorder(job, _checked(interval))
-    worker, pid = Worker("jobctl recorder", recorder.run), os.getpid()
+    threads: list[threading.Thread] = []
+    pid = os.getpid()
     try:
-        if refusal := worker.start():
-            raise refusal
-        recorder.ready.wait()
+        shielded(lambda: threads.append(start_thread("jobctl recorder", recorder.run)))
+        recorder.wait_until_ready()
         if recorder.last_error:
             raise recorder.last_error
         yield recorder.recording
@@ -62,10 +63,10 @@ def record(job: Job | None = None, interval: float = 0.1) -> Iterator[Recording]
         try:
             recorder.going.release()  # First, and in C, so that no signal handler can prevent it.
         finally:
-            if os.getpid() == pid:
-                call_or_repair(worker.wait, worker.wait)
-            else:
+            if os.getpid() != pid:
                 recorder.recording._was_inherited = True
+            elif threads:
+                shielded_or_later(threads[0].join, None)
         if recorder.last_error:
             raise recorder.last_error
     if recorder.warning:
@@ -97,26 +98,21 @@ class _JobRecorder:
         # Held until it is time to stop. Waiting for a bare lock costs less than for an Event.
         self.going = threading.Lock()
         self.going.acquire()
-        self.ready = Latch()
         self.last_error: Exception | None = None  # Of the last sample, for the caller.
         self._reported: set[type] = set()
         self.recording = Recording()
         self.recording._name = job.name
 
+    def wait_until_ready(self) -> None:
+        """The first figures have been read already."""
+
     def run(self) -> None:
         """The last sample is taken here too, where no signal handler can leave it half added."""
+        self._sample_until_stopped()
         try:
-            self._sampler.follow_the_caller()
+            self._finish()
         except Exception as error:
-            self._report(error)
-        finally:
-            self.ready.open()
-        with contextlib.closing(self._sampler):
-            self._sample_until_stopped()
-            try:
-                self._finish()
-            except Exception as error:
-                self.last_error = error
+            self.last_error = error
 
     def _sample_until_stopped(self) -> None:
         sampler, due = self._sampler, self._interval
@@ -144,9 +140,7 @@ class _JobRecorder:
         """As for a thread that died of it, but only once for each kind."""
         if not _is_passing(error) and type(error) not in self._reported:
             self._reported.add(type(error))
-            details = (type(error), error, error.__traceback__, threading.current_thread())
-            with contextlib.suppress(Exception):  # The hook is the host's.
-                threading.excepthook(threading.ExceptHookArgs(details))
+            report_error(error)
 
     def _finish(self) -> None:
         if self.recording._was_cut_short:

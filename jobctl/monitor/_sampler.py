@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 from typing import NamedTuple
 
 from .. import Accounting, Job
 from ._need import Need, Pace, cache_of
-from ._own_peak import OwnPeak
 from ._samples import Sample
 
 _PERIOD_SECONDS = 0.1  # Linux's, for `throttled_periods`.
@@ -40,7 +37,6 @@ class Sampler:
         self._unchanged = self._processes = 0
         self._memory_read = self._processes_read = 0.0
         self._are_processes_stale = True
-        self._own_peak: OwnPeak | None = None
         self._first = self._earlier = self._last = self._read_clocks()
         self._first_memory = self._memory = job.query_memory()
         self._need, self._pace = Need(), Pace()
@@ -48,16 +44,6 @@ class Sampler:
         self._review()
         self._oom_events_told = self._oom_events
         self._previous = self._compose(0.0, 0.0, 0)
-
-    def follow_the_caller(self) -> None:
-        """If the job holds this process, find its spikes too. ``close`` must follow."""
-        with contextlib.suppress(OSError, ValueError):
-            if os.getpid() in self._job.pids():
-                self._own_peak = OwnPeak()
-
-    def close(self) -> None:
-        if self._own_peak:
-            self._own_peak.close()
 
     def now(self) -> float:
         return time.perf_counter() - self._started
@@ -141,8 +127,6 @@ class Sampler:
         if afresh or not self._is_idle or now - self._memory_read >= _IDLE_READ_SECONDS:
             self._memory, self._memory_read = self._job.query_memory(), now
         self._need.note(before, self._memory)
-        if self._own_peak:
-            self._need.note_own_peak(before, self._memory, *self._own_peak.take())
         self._pace.note(before, self._memory, now)
 
     def _count_processes(self, *, afresh: bool) -> int:

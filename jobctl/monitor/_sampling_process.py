@@ -7,32 +7,20 @@ import subprocess
 import sys
 from typing import Any
 
-from . import _probe
+from .._runtime.interpreter import bare_command
+from ._probe import serve
 from ._probe.rows import Row
-from ._probe.serve import LAST, MORE
-
-# It makes a package of that one folder, which spares the import of jobctl.
-_SOURCE = """\
-import sys
-package = sys.modules["jobctl_sampler"] = type(sys)("jobctl_sampler")
-package.__path__ = [sys.argv[1]]
-from jobctl_sampler.serve import serve
-serve(int(sys.argv[2]), float(sys.argv[3]))
-"""
 
 
 class SamplingProcess:
     """``start`` and ``take`` raise ``OSError`` if it cannot start, or has ended."""
 
     def __init__(self, interval: float) -> None:
-        # Not a virtual environment's launcher, which would be one more process.
-        python = getattr(sys, "_base_executable", None) or sys.executable
-        if getattr(sys, "frozen", False) or not python:
+        if (command := bare_command(serve.__name__, os.getpid(), interval)) is None:
             raise OSError("this program has no Python to run it with")
-        arguments = _probe.__path__[0], str(os.getpid()), str(interval)
         self._pid: int | None = None
         self._process = subprocess.Popen(
-            [python, "-I", "-S", *["-B"] * sys.dont_write_bytecode, "-c", _SOURCE, *arguments],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -49,7 +37,7 @@ class SamplingProcess:
 
     def take(self, *, is_last: bool = False) -> list[Row]:
         assert self._process.stdin
-        self._process.stdin.write(LAST if is_last else MORE)
+        self._process.stdin.write(serve.LAST if is_last else serve.MORE)
         self._process.stdin.flush()
         rows: list[Row] = self._receive()
         return rows
@@ -65,7 +53,7 @@ class SamplingProcess:
     def close(self) -> None:
         """Returns once it has ended."""
         with contextlib.suppress(OSError, ValueError), self._process:
-            self._process.communicate(LAST)
+            self._process.communicate(serve.LAST)
         if self._pid and sys.platform != "win32":
             with contextlib.suppress(ChildProcessError):  # It is ours only if we adopt orphans.
                 os.waitpid(self._pid, 0)

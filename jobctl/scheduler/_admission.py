@@ -29,9 +29,6 @@ class Pool:
         rounded_up = total.milli_value
         self.free = self._size = rounded_up - (_MILLI * rounded_up > total)
 
-    def reset(self) -> None:
-        self.free = self._size
-
     @property
     def used(self) -> Quantity:
         return self.in_own_units(self._size - self.free)
@@ -112,19 +109,15 @@ class Admission(Generic[_T]):
         for pool, amount in ticket.demand.quota + ticket.demand.node:
             pool.free += amount
 
-    def take(self, ticket: Ticket[_T]) -> None:
-        """Admit it, whether or not it fits."""
-        ticket.line.remove(ticket)
-        for pool, amount in ticket.demand.quota + ticket.demand.node:
-            pool.free -= amount
-
     def admit(self, may_start: Callable[[], bool] = lambda: True) -> Iterator[_T]:
         """Take what they asked for on behalf of all who can start now.
 
         ``may_start`` is asked each time that one fits, and can hold all of them back.
         """
         while ticket := self._choose(may_start):
-            self.take(ticket)
+            ticket.line.remove(ticket)
+            for pool, amount in ticket.demand.quota + ticket.demand.node:
+                pool.free -= amount
             yield ticket.holder
 
     def _choose(self, may_start: Callable[[], bool]) -> Ticket[_T] | None:

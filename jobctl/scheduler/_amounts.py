@@ -2,13 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import Any
 
 from .. import Quantity, QuantityError, Resources
+from .._values.quantity import Amount
 from ._text import printable
-
-Amount: TypeAlias = str | int | float | Decimal | Quantity
 
 
 @contextlib.contextmanager

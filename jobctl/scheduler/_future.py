@@ -4,9 +4,8 @@ import os
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
-from typing import TypeVar
-
-from ._locks import Condition
+from operator import attrgetter
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
@@ -16,6 +15,21 @@ def inherited_error() -> RuntimeError:
         "this process was forked while the scheduler had unfinished tasks, and those belong to "
         "the parent. Make a new Scheduler here."
     )
+
+
+class _Condition(threading.Condition):
+    """``Future``'s own methods take this in the caller's thread, where a handler may raise."""
+
+    _lock: Any
+
+    def __enter__(self) -> Any:
+        # CPython can run a handler just after a call into C, and so before the `with` has begun.
+        # It runs none after a step of an iterator, or on return from Python code.
+        for _ in iter(self._lock.acquire, None):
+            break
+
+    # The lock's own method, since a handler can run on entry to any that is written in Python.
+    __exit__ = property(attrgetter("_lock.__exit__"))
 
 
 class SafeFuture(Future[_T]):
@@ -33,11 +47,11 @@ class SafeFuture(Future[_T]):
 
     @_condition.setter
     def _condition(self, _: threading.Condition) -> None:
-        self._own_condition = Condition()
+        self._own_condition = _Condition()
 
     def _disown(self) -> None:
         """The thread that would finish it, and any that held its lock, are in the parent."""
-        self._own_condition = Condition()
+        self._own_condition = _Condition()
         self._done_callbacks: Iterable[object] = []
         self._waiters = []
         self._pid = os.getpid()
@@ -46,10 +60,8 @@ class SafeFuture(Future[_T]):
             self.set_exception(inherited_error())
 
     def _mark_running(self) -> None:
-        """May be repeated."""
-        with self._condition:
-            if not (self.running() or self.done()):
-                self.set_running_or_notify_cancel()
+        """Nobody waits for this, so it needs no lock. Only a task that is queued is cancelled."""
+        self._state = "RUNNING"
 
     def _mark_cancelled(self) -> None:
         """May be repeated, and then goes on from where it was interrupted."""

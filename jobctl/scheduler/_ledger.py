@@ -1,236 +1,219 @@
-"""Each task's stage, and the admission that follows from those, under one lock.
+"""One process's side of a scheduler: its queue, what is in use, and a thread for each task.
 
-A signal handler may raise in the middle of any method, or call another. So a stage changes in
-one assignment, and everything else can be rebuilt from the stages.
+Its methods are called on jobctl's threads, where no signal handler runs: in steps, and on the
+tasks' own threads. No task's future is touched under its lock, since a caller may hold that one's.
 """
 
-import enum
-from collections import deque
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from operator import attrgetter
+import contextlib
+import threading
+import time
+from collections.abc import Mapping
 
-from .. import Quantity
+from .. import Quantity, RunResult
+from .._runtime.steps import Bell, Step, in_caller, signal_mask, start_thread, this_step
 from . import _descriptors
 from ._admission import IN_TURN, Admission, Demand, Pool, Ticket
-from ._locks import Lock, RLock
+from ._node import Node
 from ._task import Task
 
 
-class _Stage(enum.Enum):
-    WAITING = enum.auto()
-    WITHDRAWN = enum.auto()
-    ADMITTED = enum.auto()
-    CLAIMED = enum.auto()  # A thread has undertaken to finish it.
-    RELEASED = enum.auto()
-
-
-# As plain names, so that no call, in which a handler could run, lies between a test and a change.
-_WAITING, _WITHDRAWN, _ADMITTED, _CLAIMED, _RELEASED = _Stage
-
-
-@dataclass(eq=False, slots=True)
-class _Entry:
-    task: Task
-    demand: Demand
-    quota: str | None
-    stage: _Stage = _WAITING
-
-
 class Ledger:
-    """Call ``admit`` after ``add``, ``withdraw`` or ``release``, and ``recover`` after an error."""
-
-    def __init__(self, pools: Iterable[Pool], *, is_closed: bool = False) -> None:
+    def __init__(self, node: Node, *, is_closed: bool = False) -> None:
         self.is_closed = is_closed
-        self.is_short_of_descriptors = False
-        self._pools = list(pools)
-        self._lock = RLock()
-        self._deciding = Lock()  # Tells a handler that it has interrupted `_decide`.
-        self._entries: dict[Task, _Entry] = {}  # Each stays until its callbacks have run.
-        self._changed: deque[_Entry] = deque()
-        self._stalled: set[Task] = set()  # Admitted, and then found no descriptors.
-        self._starting: set[Task] = set()  # Those that may have yet to open theirs.
-        # While this is set, the three below and the pools have to be rebuilt.
-        self._is_stale = True
-        self._admission: Admission[_Entry] = Admission()
-        self._queued: dict[_Entry, Ticket[_Entry]] = {}
-        self._holding: dict[_Entry, Ticket[_Entry]] = {}
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._entries
+        self._isolators = node.isolators
+        self._lock = threading.RLock()
+        self._admission: Admission[Task] = Admission()
+        self._tickets: dict[Task, Ticket[Task]] = {}  # Each stays until its callbacks have run.
+        self._waiting: set[Task] = set()
+        self._holding: set[Task] = set()  # Admitted, and not yet ended.
+        self._starting: set[Task] = set()  # Of those, any that have yet to open their descriptors,
+        self._stalled: set[Task] = set()  # and any that found none.
+        self._is_short_of_descriptors = self._is_polling = False
+        self._emptied = Bell()
 
     def tasks(self) -> list[Task]:
-        return list(self._entries.copy())
+        """For any thread."""
+        return list(self._tickets.copy())
 
     def used(self, pools: Mapping[str, Pool]) -> dict[str, Quantity]:
         with self._lock:
-            if self._is_stale and not self._deciding.locked():
-                with self._deciding:
-                    self._rebuild()
-            return dict(zip(pools, map(attrgetter("used"), pools.values()), strict=True))
+            return {name: pool.used for name, pool in pools.items()}
 
     def pending_reason(self, task: Task) -> str | None:
         with self._lock:
             if task in self._stalled:
                 return _descriptors.WAITING_REASON
-            entry = self._entries.get(task)
-            if not entry or entry.stage is not _WAITING:
+            if task not in self._waiting:
                 return None
-            otherwise = _descriptors.WAITING_REASON if self.is_short_of_descriptors else IN_TURN
-            return entry.demand.shortage() or otherwise
+            otherwise = _descriptors.WAITING_REASON if self._is_short_of_descriptors else IN_TURN
+            return self._tickets[task].demand.shortage() or otherwise
 
     def check_open(self) -> None:
         if self.is_closed:
             raise ValueError("the scheduler is closed")
 
-    def close(self, *, only_if_empty: bool = False) -> bool:
-        with self._lock:
-            if not (only_if_empty and self._entries):
-                self.is_closed = True
-                return True
-            return False
-
-    def add(self, task: Task, demand: Demand, quota: str | None) -> None:
-        entry = _Entry(task, demand, quota)
+    def submit(self, task: Task, demand: Demand, quota: str | None) -> None:
+        task._signal_mask = this_step().callers_mask
         with self._lock:
             self.check_open()
-            self._entries[task] = entry
-            self._changed.append(entry)
+            self._tickets[task] = self._admission.enqueue(task, demand, quota)
+            self._waiting.add(task)
+        self._admit()
 
-    def withdraw(self, task: Task) -> bool:
-        """Whether it has left the queue without being admitted, now or before."""
-        return self._move(task, _WAITING, _WITHDRAWN) or self._stage(task) is _WITHDRAWN
-
-    def claim(self, task: Task) -> bool:
-        """``True`` for only one caller, so a task may be launched twice."""
-        return self._move(task, _ADMITTED, _CLAIMED)
-
-    def release(self, task: Task) -> None:
-        self._move(task, _CLAIMED, _RELEASED)
-
-    def forget(self, task: Task) -> None:
+    def cancel(self, task: Task) -> None:
         with self._lock:
-            self._entries.pop(task, None)
+            if task not in self._waiting:
+                return
+            self._waiting.remove(task)
+            self._admission.withdraw(self._tickets[task])
+        self._admit()  # Resources may have been reserved for it.
+        try:
+            in_caller(task._mark_cancelled)  # As for any future, that is where its callbacks run.
+        except InterruptedError:
+            with signal_mask(task._signal_mask):
+                task._mark_cancelled()
+        finally:
+            self._forget(task)
 
-    def admitted(self) -> list[Task]:
-        """Those that hold resources."""
-        return [task for task in self.tasks() if self._stage(task) in (_ADMITTED, _CLAIMED)]
+    def close(self, *, wait_for_tasks: bool) -> None:
+        """Returns when every task is done. If the wait is interrupted, they are ended."""
+        step = this_step()
+        step.on_abandon = self._emptied.ring
+        while wait_for_tasks and not step.abandoned:
+            with self._lock:
+                if not self._tickets:  # Until then, a callback may submit more.
+                    self.is_closed = True
+                    return
+            self._emptied.wait()
+            self._admit()  # In case no thread could be had for polling.
+        self._end_all()
+        while self._tickets:
+            self._emptied.wait()
 
-    def starting(self) -> set[Task]:
+    def _end_all(self) -> None:
+        """All graces run at once, and an interruption cuts them short."""
         with self._lock:
-            return self._starting.copy()
+            self.is_closed, running = True, list(self._holding)
+        graces = [Step(task._end_tree) for task in running if task._has_grace]
+        this_step().on_abandon = lambda: _abandon(graces)
+        # A tree that will not die must not spare the rest. Its error is raised at the end.
+        with contextlib.ExitStack() as each:
+            for grace in graces:
+                each.callback(grace.run)
+                with contextlib.suppress(RuntimeError):  # With no thread to be had, it runs here.
+                    grace.start()
+            for task in reversed(self.tasks()):
+                each.callback(self.cancel, task)
+            for task in running:
+                if not task._has_grace:
+                    each.callback(task._end_tree)
 
-    def note_started(self, task: Task) -> None:
-        with self._lock:
-            self._starting.discard(task)
+    def _admit(self) -> None:
+        """Start all that fit now."""
+        while True:
+            with self._lock:
+                self._is_short_of_descriptors = False
+                admitted = []
+                for task in () if self.is_closed else self._admission.admit(self._may_start):
+                    self._waiting.remove(task)
+                    self._holding.add(task)
+                    self._starting.add(task)
+                    task._mark_running()
+                    admitted.append(task)
+                must_poll = self._is_short_of_descriptors and not self._is_polling
+                self._is_polling |= must_poll
+            if must_poll:
+                try:
+                    start_thread("jobctl-descriptors", self._poll_descriptors)
+                except RuntimeError:
+                    self._is_polling = False
+            if all([self._launch(task) for task in admitted]):  # noqa: C419  # Each of them.
+                return
 
-    def stall(self, task: Task) -> None:
-        with self._lock:
-            self._starting.discard(task)
-            self._stalled.add(task)
-
-    def resume(self, task: Task) -> bool:
-        """Whether a stalled task may try again now."""
-        with self._lock:
-            if has_room := self._has_descriptors():
-                self._stalled.discard(task)
-                self._starting.add(task)
-            return has_room
-
-    def admit(self) -> list[Task]:
-        """The tasks that can start now. The caller must launch them."""
-        with self._lock:
-            return self._admit()
-
-    def recover(self) -> list[Task]:
-        """``admit``, along with the tasks that an interrupted call may have failed to launch."""
-        with self._lock:
-            self._changed.extend(self._entries.copy().values())
-            self._admit()
-        return [task for task in self.tasks() if self._stage(task) is _ADMITTED]
-
-    def _admit(self) -> list[Task]:
-        admitted: list[Task] = []
-        while not self._deciding.locked():  # Or the interrupted call will see what changed.
-            with self._deciding:
-                admitted += self._decide()
-            if not self._changed:
-                break
-        return admitted
-
-    def _stage(self, task: Task) -> _Stage | None:
-        entry = self._entries.get(task)
-        return entry.stage if entry else None
-
-    def _move(self, task: Task, old: _Stage, new: _Stage) -> bool:
-        with self._lock:
-            entry = self._entries.get(task)
-            if entry is None or entry.stage is not old:
-                return False
-            entry.stage = new
-            self._changed.append(entry)
-            return True
-
-    def _decide(self) -> list[Task]:
-        if self._is_stale:
-            self._rebuild()
-        self._is_stale = True
-        while self._changed:
-            self._book(self._changed.popleft())
-        admitted = []
-        is_short = False
-
-        def may_start() -> bool:
-            nonlocal is_short
-            is_short = bool(self._stalled) or not self._has_descriptors()
-            return not is_short
-
-        for entry in () if self.is_closed else self._admission.admit(may_start):
-            self._holding[entry] = self._queued.pop(entry)
-            if entry.stage is _WAITING:  # Or a handler has just withdrawn it.
-                entry.stage = _ADMITTED
-                self._book(entry)
-                admitted.append(entry.task)
-        self.is_short_of_descriptors = is_short
-        self._is_stale = False
-        return admitted
+    def _may_start(self) -> bool:
+        self._is_short_of_descriptors = bool(self._stalled) or not self._has_descriptors()
+        return not self._is_short_of_descriptors
 
     def _has_descriptors(self) -> bool:
         is_alone = len(self._holding) <= len(self._stalled)
         return _descriptors.have_room(starting=len(self._starting), is_alone=is_alone)
 
-    def _book(self, entry: _Entry) -> None:
-        """Bring the queue and the pools into line with a stage. It may be repeated."""
-        stage = entry.stage
-        if stage is _WAITING and entry not in self._queued:
-            self._queued[entry] = self._admission.enqueue(entry, entry.demand, entry.quota)
-        elif stage is not _WAITING and entry in self._queued:
-            self._admission.withdraw(self._queued.pop(entry))
+    def _launch(self, task: Task) -> bool:
+        try:
+            start_thread("jobctl-task", lambda: self._run(task))
+        except RuntimeError as error:  # The system has no more threads.
+            self._release(task)
+            self._resolve(task, error)
+            return False
+        return True
 
-        if stage is _ADMITTED:
-            self._starting.add(entry.task)
-            entry.task._mark_running()
-        if stage in (_ADMITTED, _CLAIMED):
-            if entry not in self._holding:
-                self._holding[entry] = self._admission.enqueue(entry, entry.demand, entry.quota)
-                self._admission.take(self._holding[entry])
-        elif entry in self._holding:
-            self._admission.release(self._holding.pop(entry))
-        if stage is _RELEASED:
-            self._starting.discard(entry.task)
-            self._stalled.discard(entry.task)
+    def _poll_descriptors(self) -> None:
+        while True:
+            self._pause()
+            self._admit()
+            with self._lock:
+                if not self._is_short_of_descriptors:
+                    self._is_polling = False
+                    return
 
-    def _rebuild(self) -> None:
-        old = self._queued
-        self._admission, self._queued, self._holding = Admission(), {}, {}
-        for pool in self._pools:
-            pool.reset()
-        for entry in self._entries.copy().values():
-            self._book(entry)
-            if entry in old and entry in self._queued:
-                self._queued[entry].passes = old[entry].passes
-        holders = {entry.task for entry in self._holding}
-        self._starting &= holders
-        self._stalled &= holders
-        self._is_stale = False
+    def _pause(self) -> None:
+        """Wait for descriptors, and stop keeping any for the tasks that have started meanwhile."""
+        time.sleep(_descriptors.POLL_SECONDS)
+        started = set(filter(Task._has_started, self._starting.copy()))
+        with self._lock:
+            self._starting -= started
+
+    def _run(self, task: Task) -> None:
+        outcome: RunResult | BaseException
+        try:
+            outcome = self._execute(task)
+        except BaseException as error:
+            outcome = error
+        self._release(task)
+        try:
+            self._admit()  # Before the callbacks, which may be slow.
+        finally:
+            self._resolve(task, outcome)
+
+    def _execute(self, task: Task) -> RunResult:
+        while True:
+            with signal_mask(task._signal_mask):
+                if result := task._execute(self._isolators):
+                    return result
+            with self._lock:
+                self._starting.discard(task)
+                self._stalled.add(task)
+            while task in self._stalled and not task._is_killed:
+                self._pause()
+                with self._lock:
+                    if self._has_descriptors():
+                        self._stalled.remove(task)
+                        self._starting.add(task)
+
+    def _release(self, task: Task) -> None:
+        with self._lock:
+            self._admission.release(self._tickets[task])
+            for tasks in self._holding, self._starting, self._stalled:
+                tasks.discard(task)
+
+    def _resolve(self, task: Task, outcome: RunResult | BaseException) -> None:
+        task._drop_inputs()
+        try:
+            with signal_mask(task._signal_mask):
+                if isinstance(outcome, BaseException):
+                    task.set_exception(outcome)
+                else:
+                    task.set_result(outcome)
+        finally:
+            self._forget(task)
+
+    def _forget(self, task: Task) -> None:
+        with self._lock:
+            del self._tickets[task]
+            if not self._tickets:
+                self._emptied.ring()
+
+
+def _abandon(steps: list[Step]) -> None:
+    for step in steps:
+        step.abandon()

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from .. import Quantity, Resources, UnenforcedLimitWarning, UnsupportedError
+from .._values.quantity import Amount
 from . import _mesos, _quotas
 from ._admission import Demand, Pool
-from ._amounts import Amount, blamed, checked_amounts
+from ._amounts import blamed, checked_amounts
 from ._isolator import Isolator, KernelIsolator
 from ._isolator.loading import load_isolators
 
@@ -58,9 +59,6 @@ class Node:
         self._for_kernel = {
             name for name, by in self._enforced_by.items() if isinstance(by, KernelIsolator)
         }
-
-    def all_pools(self) -> list[Pool]:
-        return [pool for pools in (self.pools, *self.quotas.values()) for pool in pools.values()]
 
     def plan(self, resources: Resources, namespace: str, best_effort: bool) -> Plan:
         """Raises if the task could never start, or if a limit of its would not hold."""

@@ -6,16 +6,19 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from .. import Job, Quantity, Resources
-from ._amounts import Amount, as_resources
-from ._call import CallTask
-from ._command import Args, Priority, command, controls, job_options, run_options
+from .._core.job import open_parent
+from .._core.options import CallOptions, Command, RunEither
+from .._runtime.steps import shielded
+from .._values.quantity import Amount
+from .._values.records import Priority
+from ._amounts import as_resources
 from ._future import inherited_error
 from ._isolator import Isolator
 from ._isolator.loading import DEFAULT_ISOLATION
-from ._launcher import Launcher
+from ._ledger import Ledger
 from ._node import Node
-from ._options import CallOptions, RunOptions
-from ._task import Task
+from ._submission import command, controls, run_options
+from ._task import CallTask, Task
 
 _T = TypeVar("_T")
 _Ts = TypeVarTuple("_Ts")
@@ -38,7 +41,7 @@ class Scheduler:
         quotas: Mapping[str, Mapping[str, Amount]] | None = None,
     ) -> None:
         self._node = Node(isolation, capacity, quotas)
-        self._launchers = {os.getpid(): Launcher(self._node)}
+        self._ledgers = {os.getpid(): Ledger(self._node)}
         for isolator in self._node.isolators:
             reason = self._node.absences.get(isolator.name)
             is_overridden = not self._node.pools.keys().isdisjoint(isolator.enforces)
@@ -47,18 +50,20 @@ class Scheduler:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def __enter__(self) -> Self:
-        self._launcher().ledger.check_open()
+        self._ledger().check_open()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
+        def close(wait_for_tasks: bool) -> None:
             # A forked child may leave the block too. The tasks that it inherited are the parent's.
-            if launcher := self._launchers.get(os.getpid()):
-                launcher.close(wait_for_tasks=kind is None)
+            if ledger := self._ledgers.get(os.getpid()):
+                ledger.close(wait_for_tasks=wait_for_tasks)
+
+        try:
+            shielded(lambda: close(kind is None))
         except BaseException:
-            # A signal handler may have raised where close() could not catch it.
-            if (launcher := self._launchers.get(os.getpid())) and not launcher.has_ended_all:
-                launcher.close(wait_for_tasks=False)
+            if (ledger := self._ledgers.get(os.getpid())) and not ledger.is_closed:
+                shielded(lambda: close(False))  # A signal handler raised before that step began.
             raise
 
     @property
@@ -69,15 +74,16 @@ class Scheduler:
     @property
     def allocated(self) -> Mapping[str, Quantity]:
         """The sum of the running tasks' requests, with the keys of ``capacity``."""
-        return self._launcher().ledger.used(self._node.pools)
+        ledger = self._ledger()
+        return shielded(lambda: ledger.used(self._node.pools))
 
     def tasks(self) -> list[Task]:
         """Those that are pending or running, oldest first."""
-        return [task for task in self._launcher().ledger.tasks() if not task.done()]
+        return [task for task in self._ledger().tasks() if not task.done()]
 
     def submit(
         self,
-        args: Args,
+        args: Command,
         *,
         resources: Resources | Mapping[str, Any] | None = None,
         namespace: str = "default",
@@ -88,7 +94,7 @@ class Scheduler:
         affinity: Iterable[int] | None = None,
         priority: Priority | None = None,
         allow_breakaway: bool = False,
-        **options: Unpack[RunOptions],
+        **options: Unpack[RunEither],
     ) -> Task:
         """Queue a command, to start in a job of its own once its requests fit.
 
@@ -113,12 +119,13 @@ class Scheduler:
             print(task.result().reason)
         """
         given, args = run_options("submit", options), command(args)
-        for_job = job_options(namespace, name, best_effort, parent)
+        for_job = _job_options(namespace, name, best_effort, parent)
         for_job |= controls(grace, affinity, priority, allow_breakaway)
         plan = self._node.plan(as_resources(resources), namespace, best_effort)
-        launcher = self._launcher()
-        task = Task(launcher, plan, args, given, for_job)
-        launcher.submit(task, plan.demand, namespace if namespace in self._node.quotas else None)
+        ledger = self._ledger()
+        task = Task(ledger, plan, args, given, for_job)
+        quota = namespace if namespace in self._node.quotas else None
+        shielded(lambda: ledger.submit(task, plan.demand, quota))
         return task
 
     def call(
@@ -164,19 +171,28 @@ class Scheduler:
                 f"call() needs a function, not {function!r}. For a command, use submit()."
             )
         given = run_options("call", options)
-        for_job = job_options(namespace, name, best_effort, parent)
+        for_job = _job_options(namespace, name, best_effort, parent)
         for_job |= controls(grace, affinity, priority, allow_breakaway)
         plan = self._node.plan(as_resources(resources), namespace, best_effort)
-        launcher = self._launcher()
-        task = CallTask(launcher, plan, function, args, given, for_job)
-        launcher.submit(task, plan.demand, namespace if namespace in self._node.quotas else None)
+        ledger = self._ledger()
+        task = CallTask(ledger, plan, function, args, given, for_job)
+        quota = namespace if namespace in self._node.quotas else None
+        shielded(lambda: ledger.submit(task, plan.demand, quota))
         return task
 
-    def _launcher(self) -> Launcher:
+    def _ledger(self) -> Ledger:
         """This process's own. A forked child starts afresh, if the scheduler was idle."""
-        if launcher := self._launchers.get(pid := os.getpid()):
-            return launcher
-        parents = list(self._launchers.values())[-1].ledger
+        if ledger := self._ledgers.get(pid := os.getpid()):
+            return ledger
+        parents = list(self._ledgers.values())[-1]
         if any(task._is_inherited for task in parents.tasks() if task.done()):
             raise inherited_error()
-        return self._launchers.setdefault(pid, Launcher(self._node, is_closed=parents.is_closed))
+        return self._ledgers.setdefault(pid, Ledger(self._node, is_closed=parents.is_closed))
+
+
+def _job_options(
+    namespace: str, name: str | None, best_effort: bool, parent: Job | None
+) -> dict[str, Any]:
+    if not isinstance(namespace, str):
+        raise TypeError(f"namespace must be a str, not {type(namespace).__name__}")
+    return {"name": name, "best_effort": best_effort, "parent": open_parent(parent)}

@@ -1,23 +1,24 @@
 """One command under a scheduler: its future, and its life from admission to result."""
 
 import contextlib
-import signal
+import os
+import subprocess
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Generic, Protocol, TypeVar, cast
 
-from .. import Job, RunResult
-from ..monitor._threads import Worker, call_or_repair, signal_mask
-from ._command import Args, overlay
+from .. import CallResult, Job, RunResult
+from .._core.options import Command
+from .._kernel import system
+from .._run.call import call
+from .._run.pickling import PickledCall
+from .._runtime.steps import shielded
 from ._descriptors import is_shortage
 from ._future import SafeFuture, inherited_error
 from ._isolator import Isolator
 from ._node import Plan
 
-if sys.platform == "win32":
-    _KILLED = 137
-else:
-    _KILLED = -signal.SIGKILL
+_T = TypeVar("_T")
 
 
 class Owner(Protocol):
@@ -35,7 +36,7 @@ class Task(SafeFuture[RunResult]):
         self,
         owner: Owner,
         plan: Plan,
-        args: Args,
+        args: Command,
         options: dict[str, Any],
         for_job: dict[str, Any],
     ) -> None:
@@ -44,10 +45,12 @@ class Task(SafeFuture[RunResult]):
         self._args, self._options = args, options
         self._for_job = for_job
         self._name: str | None = for_job["name"]
-        self._has_grace = bool(for_job.get("grace"))
+        self._has_grace = bool(for_job["grace"])
         self._job: Job | None = None
         self._is_killed = self._was_asked_to_leave = self._has_spoken = False
-        self._signal_mask = signal_mask()  # The submitter's, which the command inherits.
+        self._signal_mask: Iterable[int] | None = (
+            None  # The submitter's, which the command inherits.
+        )
 
     def __repr__(self) -> str:
         name = f"at {id(self):#x}" if self._name is None else repr(self._name)
@@ -60,7 +63,7 @@ class Task(SafeFuture[RunResult]):
     @property
     def pending_reason(self) -> str | None:
         """What it is waiting for, in words, or ``None`` once it is not."""
-        return None if self.done() else self._owner.pending_reason(self)
+        return None if self.done() else shielded(lambda: self._owner.pending_reason(self))
 
     @property
     def job(self) -> Job | None:
@@ -70,7 +73,7 @@ class Task(SafeFuture[RunResult]):
     def cancel(self) -> bool:
         """Take it out of the queue. ``False`` if it has already been admitted."""
         if not self.done():
-            self._owner.cancel(self)
+            shielded(lambda: self._owner.cancel(self))
         return self.cancelled()
 
     def kill(self) -> None:
@@ -80,32 +83,28 @@ class Task(SafeFuture[RunResult]):
         if self._is_inherited:
             raise inherited_error()
         if not self.done():
-            # The error may be a handler's or the kill's own, which is slow to meet again.
-            call_or_repair(self._end_tree, lambda: Worker("jobctl-kill", self._try_to_end).start())
+            shielded(self._end_tree)
 
-    def _end_tree(self, *, at_once: bool = False) -> None:
+    def _end_tree(self) -> None:
+        """Call in a step. Abandoning that cuts the grace short."""
         self._is_killed = True  # Set before we look for the job, as _run_command looks after.
         if job := self._job:
             try:
                 # Killing an empty job would miss a command that is just about to start.
                 if not job.pids():
-                    job.close()
-                elif self._has_grace and not at_once:
+                    job._state.close()
+                elif self._has_grace:
                     self._was_asked_to_leave = True
-                    job.terminate()
+                    job._state.terminate(job._state.grace)
                 else:
-                    job.kill()
+                    job._state.kill()
             except ValueError:
                 if not job.closed:  # Or it has ended by itself.
                     raise
             except OSError as error:
                 if not is_shortage(error):
                     raise
-                job.close()
-
-    def _try_to_end(self) -> None:
-        with contextlib.suppress(OSError):  # The run reports any survivors.
-            self._end_tree(at_once=True)
+                job._state.close()
 
     def _has_started(self) -> bool:
         with contextlib.suppress(ValueError, OSError):
@@ -181,4 +180,57 @@ class Task(SafeFuture[RunResult]):
                 raise
 
     def _never_started(self) -> RunResult:
-        return RunResult(self._args, _KILLED, reason="killed", cpu_seconds=0.0)
+        return RunResult(self._args, system.KILLED, reason="killed", cpu_seconds=0.0)
+
+
+class CallTask(Task, Generic[_T]):
+    """What ``Scheduler.call`` returns: a ``Task`` whose result is a ``CallResult``."""
+
+    def __init__(
+        self,
+        owner: Owner,
+        plan: Plan,
+        function: Callable[..., _T],
+        args: tuple[Any, ...],
+        options: dict[str, Any],
+        for_job: dict[str, Any],
+    ) -> None:
+        # Now, since a loop that submits tasks goes on to change what they refer to.
+        pickled = PickledCall(function, args)
+        super().__init__(owner, plan, pickled.__qualname__, options, for_job)
+        self._pickled: Any = pickled
+
+    def result(self, timeout: float | None = None) -> "CallResult[_T]":
+        """Wait for the ``CallResult``, as ``Future.result`` does."""
+        return cast("CallResult[_T]", super().result(timeout))
+
+    def _run_in(self, job: Job, options: dict[str, Any]) -> RunResult:
+        def run(command: list[str], given: dict[str, Any]) -> RunResult:
+            return job.run(command, **given)
+
+        for_job = {**self._for_job, "resources": self._plan.for_job}
+        return call(self._pickled, (), options, run, for_job)
+
+    def _mark_killed(self, result: RunResult) -> None:
+        super()._mark_killed(result)
+        assert isinstance(result, CallResult)
+        result.exception = subprocess.CalledProcessError(
+            result.returncode, result.args, result.stdout, result.stderr
+        )
+
+    def _never_started(self) -> RunResult:
+        result: CallResult[_T] = CallResult(self._args, system.KILLED, cpu_seconds=0.0)
+        self._mark_killed(result)
+        return result
+
+    def _drop_inputs(self) -> None:
+        super()._drop_inputs()
+        self._pickled = None
+
+
+def overlay(env: Mapping[str, str] | None, variables: Mapping[str, str]) -> dict[str, str]:
+    """``env``, or else this process's environment, with ``variables`` set."""
+    pairs = [*(os.environ if env is None else env).items(), *variables.items()]
+    if sys.platform == "win32":  # Path and PATH are one variable there.
+        return {name.upper(): value for name, value in pairs}
+    return dict(pairs)

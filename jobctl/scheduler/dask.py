@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from .. import Quantity, Resources, RunResult, UnsupportedError, run
+from .._core.options import Command, RunEither
+from .._values.records import Priority
 from ._amounts import as_resources
-from ._command import Args, Priority, command, controls, run_options
 from ._isolator.loading import DEFAULT_ISOLATION
 from ._node import Node
-from ._options import RunOptions
+from ._submission import command, controls, run_options
 
 with contextlib.suppress(ImportError):  # Only the annotations need them.
     from distributed import Client, Future
@@ -40,7 +41,7 @@ def worker_resources() -> dict[str, float]:
 
 def submit(
     client: "Client",
-    args: Args,
+    args: Command,
     *,
     resources: Resources | Mapping[str, Any] | None = None,
     name: str | None = None,
@@ -49,7 +50,7 @@ def submit(
     affinity: Iterable[int] | None = None,
     priority: Priority | None = None,
     allow_breakaway: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[RunEither],
 ) -> "Future[RunResult]":
     """Run a command on a Dask worker that has its requests free.
 

@@ -65,12 +65,12 @@ def test_with_no_cgroup_it_tells_watched_from_enforced():
 
 # Each leaves jobctl believing that it has worked.
 SABOTAGE = {
-    "cpu_limit": "tree.set_cpu = nothing",
-    "memory_limit": "tree.set_memory = nothing",
+    "cpu_limit": "tree.set_cpu_rate = nothing",
+    "memory_limit": "tree.set_memory_limit = nothing",
     "oom_verdict": "job.CgroupJob.reports = lambda _, promptly: []",
     "pid_limit": "tree.set_max_pids = nothing",
     "accounting": "jobctl.Job.query_accounting = lambda _: jobctl.Accounting()",
-    "suspend": "job.CgroupJob.suspend = nothing",
+    "suspend": "job.CgroupJob.set_suspended = nothing",
     "grandchild_kill": "job.CgroupJob.kill = lambda *_: []",
     "owner_death": "watchdog.Order.__init__ = nothing",
 }

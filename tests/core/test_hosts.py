@@ -18,7 +18,7 @@ PATCHES = {
     "eventlet": "import eventlet; eventlet.monkey_patch()",
 }
 GREEN = """
-import signal, threading, time, jobctl
+import signal, threading, time, jobctl.scheduler
 def beat():
     while True:
         time.sleep(0.01)
@@ -36,7 +36,9 @@ with jobctl.Job() as job:
     print(job.run("sleep 600 & wait", shell=True, timeout=0.5, on_output=print).reason, job.pids())
     job.popen(["sleep", "0.1"])
     print(job.wait(60), *sorted(results), len(beats) > 1)
-    print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+with jobctl.scheduler.Scheduler() as node:
+    node.submit(["true"])
+print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
 """
 
 

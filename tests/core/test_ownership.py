@@ -117,7 +117,7 @@ def test_a_process_keeps_its_job_alive():
         del process
         gc.collect()
         until(lambda: any("jobctl.Job" in str(warning.message) for warning in caught))
-    assert grandchild.is_gone()
+    grandchild.await_end()
 
 
 @needs("disposable")

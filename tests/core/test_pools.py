@@ -524,7 +524,7 @@ def test_an_exception_at_any_step_of_a_start_leaves_no_worker_waiting(program, m
             def hook(frame, event, _):
                 nonlocal step
                 file = os.path.basename(frame.f_code.co_filename)
-                is_ours = file.startswith(("workers", "popen"))
+                is_ours = "workers" in file or file.startswith("popen")
                 if os.getpid() == parent and is_ours and event == "c_return":
                     if (step := step - 1) < 0:
                         raise KeyboardInterrupt

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import jobctl
-from jobctl._core.verdict import Outcome, verdict
+from jobctl._core.run_slot import Outcome, verdict
 from tests.lane import SLOW, needs
 from tests.workloads import either
 
@@ -28,13 +28,11 @@ from tests.workloads import either
 )
 def test_the_verdict(returncode, causes, met_memory_limit, oom_is_fatal, reason):
     outcome = Outcome(
-        returncode=returncode,
         causes=causes,
         oom_events=int(met_memory_limit),
         oom_is_fatal=oom_is_fatal,
-        leftover_pids=[],
     )
-    assert verdict(outcome, lambda _: "by code") == reason
+    assert verdict(outcome, returncode, lambda _: "by code") == reason
 
 
 @needs("linux", "enforcement")

@@ -51,7 +51,10 @@ def test_a_console_host_that_is_leaving_does_not_fill_the_job(job, monkeypatch):
 def in_venv(launcher, code):
     if has("standin"):  # The probe is isolated, so it has to be told to load the stand-in.
         load = f"import _ctypes; _ctypes.LoadLibrary({os.environ['JOBCTL_STANDIN']!r})"
-        patch = f"launcher._PROBE = {load!r} + launcher._PROBE"
+        patch = (
+            "real = launcher.bare_command; launcher.bare_command = lambda *args: "
+            f"[*real(*args)[:-1], {load!r} + real(*args)[-1]]"
+        )
         code = f"from jobctl._kernel.windows.quirks import launchers as launcher; {patch}\n{code}"
     return [str(launcher), "-c", f"import jobctl\n{code}"]
 

@@ -31,7 +31,7 @@ def run(code):
 
 def samplers(host):
     lines = (each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"]))
-    return [words for words in lines if "jobctl_sampler" in "".join(words) and str(host) in words]
+    return [words for words in lines if f"serve.main(*({host}," in "".join(words)]
 
 
 def test_the_peak_is_the_blocks_own_under_the_gil_and_after_a_higher_one():
@@ -48,21 +48,22 @@ def test_the_peak_is_the_blocks_own_under_the_gil_and_after_a_higher_one():
 
 
 @needs("linux", "jobs")
-def test_so_it_is_for_a_job_that_holds_the_caller_and_the_processs_own_peak_is_kept():
-    peak, lost, members, reason = run("""
-        import resource
-        job = jobctl.limit_self().job
+def test_recording_a_job_that_holds_the_caller_leaves_the_processs_own_peak_alone():
+    peak, is_kept, members, reason = run("""
+        def own_peak():
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
         len(b"x" * (256 << 20))
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        job, before = jobctl.limit_self().job, own_peak()
         with monitor.record(job) as recording:
-            spike_with_the_gil()
-            with monitor.record(job):
-                members, reason = len(job.pids()), job.run(["true"]).reason
-        lost = before - resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(recording.peak_memory_bytes >> 20, abs(lost) >> 10, members, reason)
+            spike = b"x" * (96 << 20)
+            while not (recording.peak_memory_bytes or 0) > 90 << 20:
+                pass
+            is_kept = own_peak() >= before
+            members, reason = len(job.pids()), job.run(["true"]).reason
+        print(recording.peak_memory_bytes >> 20, is_kept, members, reason)
     """)
     assert 90 < int(peak) < 140
-    assert int(lost) <= 2
+    assert is_kept == "True"
     assert (members, reason) == ("1", "exited")
 
 
@@ -202,7 +203,7 @@ def test_a_recording_outlasts_its_sampler():
 @needs("not windows")
 @pytest.mark.skipif(not os.path.exists("/bin/ps"), reason="there is no ps")
 def test_ps_finds_the_tree_as_it_would_on_macos():
-    tree = ps.Tree(os.getpid())
+    tree = ps.ProcessTree(os.getpid())
     before = tree.read()
     with subprocess.Popen(holder(64), stdout=subprocess.PIPE) as child:
         child.stdout.readline()

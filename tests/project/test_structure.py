@@ -12,8 +12,10 @@ import jobctl
 from tests.workloads import script
 
 PACKAGE = Path(jobctl.__file__).parent
-CORE = ["_values", "_runtime", "_kernel", "_core", "_run", "_pools", "_api", "__init__"]
+CORE = ["_values", "_runtime", "_kernel", "_core", "_run", "_pools", "__init__"]
 LAYERS = [*CORE, "monitor", "scheduler", "_cli", "__main__"]
+# Job's methods lead to runs and pools, which use its state, so those three are one level.
+LEVELS = {layer: index for index, layer in enumerate(LAYERS)} | {"_core": 5, "_run": 5}
 PUBLIC_MODULES = {"jobctl", "jobctl.monitor", "jobctl.scheduler", "jobctl.scheduler.dask"}
 EXTRAS = dict.fromkeys(["yaml", "dask", "distributed"], "scheduler") | {"cloudpickle": "_run"}
 EXTRAS["IPython"] = "monitor"  # Only the magic imports it, which IPython itself calls.
@@ -49,7 +51,7 @@ def test_a_layer_imports_only_from_itself_and_those_beneath_it(layer):
             assert name[0] not in EXTRAS or layer == EXTRAS[name[0]], (file, name)
             continue
         target = name[1] if name[1:] and name[1] in LAYERS else "__init__"
-        assert LAYERS.index(target) <= LAYERS.index(layer), (file, name)
+        assert LEVELS[target] <= LEVELS[layer], (file, name)
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -68,7 +70,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_the_core_never_tests_the_platform():
-    for file, tree in sources("_values", "_core", "_api"):
+    for file, tree in sources("_values", "_core"):
         used = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         assert not used & {"sys.platform", "os.name"}, file
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import jobctl
-from jobctl._api import one_shot
-from jobctl.scheduler import _options
+from jobctl._core import options
+from jobctl._run import one_shot
 from tests.lane import needs
 from tests.project.test_public_api import MODULES
 
@@ -63,4 +63,4 @@ def test_the_spelt_out_keywords_are_all_that_the_functions_take():
 
     taken = keywords(jobctl.Job) | keywords(jobctl.Job.run) | keywords(subprocess.Popen)
     assert set(one_shot.JobRunEither.__annotations__) == taken
-    assert set(_options.RunOptions.__annotations__) == taken - keywords(jobctl.Job)
+    assert set(options.RunEither.__annotations__) == taken - keywords(jobctl.Job)

@@ -75,7 +75,7 @@ def test_running_out_of_memory_is_blamed_on_the_tasks_own_limit():
         task = node.call(functions.overeat, resources={"limits": {"memory": "100Mi"}})
     result = task.result()
     assert result.reason == "oom" and result.oom_events >= 1
-    with pytest.raises(LimitExceededError, match="the task's memory limit of 100Mi"):
+    with pytest.raises(LimitExceededError, match="the job's memory limit of 100Mi"):
         result.check_returncode()
 
 

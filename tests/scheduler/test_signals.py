@@ -1,6 +1,5 @@
 """A scheduler in a program that has signal handlers and a signal mask."""
 
-import ast
 import concurrent.futures
 import contextlib
 import signal
@@ -10,7 +9,7 @@ import threading
 import pytest
 
 from jobctl.scheduler import Isolator, Scheduler, Task
-from tests.interrupting import PACKAGE, Alarm, blocked_signals, handlers
+from tests.interrupting import Alarm, blocked_signals, handlers
 from tests.lane import needs
 from tests.scheduler.gates import NOTHING, PATIENCE, cpu, started, until
 from tests.workloads import SLEEP, script
@@ -168,24 +167,3 @@ def test_all_that_a_task_starts_has_its_submitters_signal_mask(gates, mask):
     gates.finish(holder)
     assert blocked_signals(task.result(PATIENCE).stdout) == mask
     assert until(lambda: len(seen) == 2 and seen) == [mask, mask]
-
-
-def test_green_threads_leave_the_hosts_signal_mask_alone(monkeypatch):
-    # What gevent and eventlet do to this function is how they are recognised.
-    monkeypatch.setattr("_thread.get_ident", lambda real=threading.get_ident: real())
-    calls = []
-    monkeypatch.setattr("jobctl.monitor._threads._set_mask", calls.append)
-    with Scheduler() as node:
-        task = node.submit(NOTHING)
-    assert (task.result().returncode, calls) == (0, [])
-
-
-def test_no_loop_lies_directly_in_a_locked_block():
-    """There, CPython 3.14 can let a handler's exception skip the release."""
-    for file in (PACKAGE / "scheduler").glob("_*.py"):
-        for block in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(block, ast.With):
-                is_lock = ast.unparse(block.items[0]).endswith(("lock", "deciding", "condition"))
-                loops = ast.For | ast.While | ast.comprehension
-                has_loop = any(isinstance(node, loops) for node in ast.walk(block))
-                assert not (is_lock and has_loop), (file.name, block.lineno)

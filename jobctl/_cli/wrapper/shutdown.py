@@ -5,6 +5,7 @@ import threading
 from collections.abc import Collection
 
 from ... import Job
+from ..._runtime.steps import shielded
 
 DEFAULT_GRACE_SECONDS = 5
 
@@ -38,7 +39,7 @@ class Shutdown:
     def _terminate(self, already_asked: Collection[int]) -> None:
         # The job may have closed meanwhile. The run reports any survivors.
         with contextlib.suppress(OSError, ValueError):
-            self._job._terminate(self._grace, already_asked=already_asked)
+            shielded(lambda: self._job._state.terminate(self._grace, already_asked))
 
 
 def members(job: Job) -> list[int]:

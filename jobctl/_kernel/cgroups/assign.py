@@ -10,8 +10,7 @@ import sys
 assert sys.platform == "linux"
 
 from ..common import descendants, job_is_full, no_such_process
-from ..unix import files, procfs
-from ..unix.spawning import Work
+from ..unix import files, procfs, threads
 from . import delegation, hierarchy, liveness
 from .directory import PREFIX, Cgroup, if_present, move_into
 from .limits import CgroupControls
@@ -21,16 +20,23 @@ from .limits import CgroupControls
 _OOM_SCORE_ADJ = 1000
 
 
-def work_to_join(tree: CgroupControls) -> Work:
-    """What a new process has to do, to be in the job."""
+def add_new(tree: CgroupControls, pid: int) -> None:
+    """A command that is waiting to start. It is in the owner's groups, and has one thread."""
     _check_room(tree)
-    writes = [(path, b"0") for path in tree.join_files()]
-    # A process that has changed its user no longer owns its files in /proc.
-    if os.access(score := "/proc/self/oom_score_adj", os.W_OK, effective_ids=True):
-        writes.insert(0, (score, b"%d" % _OOM_SCORE_ADJ))
-    processors = tree.processors()
-    calls = [("sched_setaffinity", (0, sorted(processors)))] if processors else []
-    return Work(writes=writes, calls=calls)
+    for folder in dict.fromkeys(tree.member_dirs().values()):
+        try:
+            move_into(folder, pid)
+        except OSError as error:
+            reason = f"cannot put the command in its job: {error.strerror}"
+            raise OSError(error.errno, reason, error.filename) from None
+    if processors := tree.processors():
+        os.sched_setaffinity(pid, processors)
+    _make_first_to_go(pid)
+
+
+def _make_first_to_go(pid: int) -> None:
+    with contextlib.suppress(OSError):  # It is in the job, so this must not fail the call.
+        files.write(f"/proc/{pid}/oom_score_adj", _OOM_SCORE_ADJ)
 
 
 def _check_room(tree: CgroupControls) -> None:
@@ -70,10 +76,9 @@ def _add(tree: CgroupControls, pid: int) -> bool:
     """Returns whether the process was outside until now."""
     moved = _move(tree, pid)
     if moved and (processors := tree.processors()):
-        procfs.set_affinity(lambda: [pid], processors)
+        threads.set_affinity(lambda: [pid], processors)
     if pid != os.getpid():
-        with contextlib.suppress(OSError):  # It is in the job, so this must not fail the call.
-            files.write(f"/proc/{pid}/oom_score_adj", _OOM_SCORE_ADJ)
+        _make_first_to_go(pid)
     return moved
 
 

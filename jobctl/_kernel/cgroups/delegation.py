@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import sys
 
 assert sys.platform == "linux"
 
 from collections.abc import Iterator
 
-from ..._runtime.steps import current_step
+from ..._runtime.steps import signal_mask, this_step
 from ..common import attempts, descendants
 from ..unix import descriptors, files, procfs, programs
 from . import diagnosis, hierarchy, systemd
@@ -147,24 +146,12 @@ def _keeping_the_session(path: str) -> Iterator[None]:
         return
     reader, writer = descriptors.pipe()
     with contextlib.closing(reader), contextlib.closing(writer):
-        with _open_to_sigterm():  # Or the shell would hold up a shutdown.
+        with signal_mask(this_step().callers_mask):  # Or the shell would hold up a shutdown.
             programs.run([programs.SHELL, "-c", _KEEPER, "jobctl-session"], {}, stdin=reader.number)
         yield
         own = hierarchy.groups_of("self")
         scope = next(iter(own.values())).removesuffix(f"/{LEAF}")
         files.named(os.write, writer.fileno(), os.fsencode(f"{scope}\n"))
-
-
-@contextlib.contextmanager
-def _open_to_sigterm() -> Iterator[None]:
-    """A child inherits this thread's mask. A signal that the host itself blocks stays blocked."""
-    step = current_step()
-    is_ours = step and step.callers_mask is not None and signal.SIGTERM not in step.callers_mask
-    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM] if is_ours else [])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def bring_along(pid: int, origin: str) -> None:

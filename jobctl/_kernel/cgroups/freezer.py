@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
 import signal
 import sys
 
@@ -15,6 +16,13 @@ from . import hierarchy
 from .directory import Cgroup, if_present
 
 _FREEZE_SECONDS = 10
+
+
+def kill_frozen(pid: int) -> None:
+    """End one process, and leave its job suspended. On v1 it has to leave the freezer to die."""
+    os.kill(pid, signal.SIGKILL)
+    if ours := hierarchy.groups_of("self").get("freezer"):
+        Cgroup(ours).write("cgroup.procs", pid)
 
 
 class Freezer:

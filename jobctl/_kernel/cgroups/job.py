@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import os
 import signal
@@ -15,14 +14,15 @@ from collections.abc import Callable, Iterator
 from subprocess import Popen
 from typing import Any
 
-from ..._values.records import IoUsage, Mechanism, MemoryUsage, ProcessUsage
+from ..._values.records import IoUsage, MemoryUsage, ProcessUsage
 from ..common import attempts, new_key
-from ..protocol import Guard, Report
-from ..unix import files, procfs, signals, spawning, watchdog
+from ..protocol import Group, Report, Start
+from ..unix import descriptors, files, procfs, signals, spawning, watchdog
 from ..unix.descriptors import Descriptor
 from . import assign, diagnosis, hierarchy, placement, registry
 from .accounting import Counters
 from .directory import PREFIX, if_present
+from .freezer import kill_frozen
 from .limits import CgroupControls
 from .liveness import Claim, is_detached
 from .oom_events import OomEvents
@@ -56,13 +56,12 @@ def _with_reserve(make: Callable[[int], CgroupJob]) -> CgroupJob:
         raise
 
 
-class CgroupJob:
-    has_reports = True
-    lacks: frozenset[str] = frozenset()
+class CgroupJob(Group):
+    controls: CgroupControls
 
     def __init__(self, key: int, tree: CgroupControls, claim: Claim, *, owns: bool) -> None:
         self.controls = tree
-        self.mechanism: Mechanism = "cgroup-v2" if hierarchy.is_unified() else "cgroup-v1"
+        self.mechanism = "cgroup-v2" if hierarchy.is_unified() else "cgroup-v1"
         self._claim = claim
         self._owns = self._is_maker = owns
         self._order: watchdog.Order | None = None
@@ -73,7 +72,7 @@ class CgroupJob:
         self.meter_source = Counters(tree.memory_counters, tree.time_units)
         try:
             if owns:
-                self._order = watchdog.Order.for_groups("end", tree.directories)
+                self._give_order("end")
                 claim.sign()
                 claim.may_lose_members = True
             self._events = OomEvents(tree, self.key)
@@ -108,20 +107,19 @@ class CgroupJob:
                 with contextlib.suppress(OSError):
                     fcntl.flock(file.number, fcntl.LOCK_UN)
 
-    def begin_run(self) -> bool:
-        self._running = Descriptor(os.open(self.controls.home.file("cgroup.procs"), os.O_RDONLY))
-        if is_free := _try_lock(self._running):
-            self._claim.may_lose_members = False
-        else:
-            self._running.close()
-        return is_free
-
-    def end_run(self) -> None:
-        self._claim.may_lose_members = self._is_maker
-        if self._running.is_open():
+    def claim_run(self) -> Callable[[], None] | None:
+        def release() -> None:
+            self._claim.may_lose_members = self._is_maker
             with contextlib.suppress(OSError):  # A child that is about to exec may have a copy.
-                fcntl.flock(self._running.number, fcntl.LOCK_UN)
-        self._running.close()
+                fcntl.flock(running.fileno(), fcntl.LOCK_UN)
+            running.close()
+
+        running = descriptors.open_file(self.controls.home.file("cgroup.procs"))
+        if not _try_lock(running):
+            running.close()
+            return None
+        self._claim.may_lose_members = False
+        return release
 
     def query_memory(self) -> MemoryUsage:
         return self.controls.query_memory()
@@ -135,28 +133,20 @@ class CgroupJob:
     def pids(self) -> list[int]:
         return self.controls.pids()
 
-    def spawn(self, args: Any, options: dict[str, Any], guard: Guard) -> Popen[Any]:
-        if hasattr(args, "__next__"):
-            args = list(args)  # It may be needed twice.
-        try:
-            return spawning.spawn(args, options, guard, self._work_to_join)
-        except OSError as error:
-            own_list = f"{self.controls.home.path}/cgroup.procs"
-            if error.errno != errno.EBUSY or error.filename != own_list:
-                raise
-        # A job has nested in this one meanwhile, so members now go in the leaf.
-        return spawning.spawn(args, options, guard, self._work_to_join)
+    def spawn(self, args: Any, options: dict[str, Any], start: Start) -> Popen[Any]:
+        def join(pid: int) -> None:
+            until_exec.enter_context(self.controls.sparing_the_owner())
+            assign.add_new(self.controls, pid)
 
-    def _work_to_join(self) -> spawning.Work:
         self._come_within_reach()
-        return assign.work_to_join(self.controls)
+        with contextlib.ExitStack() as until_exec:
+            return spawning.spawn(
+                args, options, start, join=join, is_suspended=self.is_suspended, kill=kill_frozen
+            )
 
     def _come_within_reach(self) -> None:
         if not self._is_maker:
             placement.come_within_reach(self.controls.home.path)
-
-    def escape_risk(self, process: Popen[Any]) -> str | None:
-        return None
 
     def assign(self, pid: int, children: bool) -> list[OSError]:
         self._come_within_reach()
@@ -185,11 +175,8 @@ class CgroupJob:
     def send_signal(self, pids: list[int], number: int) -> None:
         signals.send_signal(pids, number)
 
-    def suspend(self) -> None:
-        self.controls.freezer.freeze()
-
-    def resume(self) -> None:
-        self.controls.freezer.thaw()
+    def set_suspended(self, suspended: bool) -> None:
+        self.controls.freezer.freeze() if suspended else self.controls.freezer.thaw()
 
     def is_suspended(self) -> bool:
         return self.controls.freezer.is_frozen()
@@ -199,9 +186,6 @@ class CgroupJob:
 
     def reports(self, *, promptly: bool) -> list[Report]:
         return self._events.reports(promptly=promptly) if self._events else []
-
-    def next_check(self) -> float | None:
-        return None
 
     def wake_on_exit(self, pid: int) -> bool:
         return self._events is None or self._events.wake_on_exit(pid)
@@ -213,10 +197,8 @@ class CgroupJob:
             self._give_order(None)
 
     def _give_order(self, verb: str | None) -> None:
-        old, self._order = (
-            self._order,
-            watchdog.Order.for_groups(verb, self.controls.directories) if verb else None,
-        )
+        groups = [(group.inode, group.path) for group in self.controls.directories]
+        old, self._order = self._order, watchdog.Order.for_groups(verb, groups) if verb else None
         if old:
             old.cancel()
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import abc
 import contextlib
 import errno
+import math
 import os
 import signal
 import sys
+import time
 
 assert sys.platform == "linux"
 
@@ -15,7 +17,7 @@ from typing import ClassVar
 
 from ..._values.records import IoUsage, MemoryUsage
 from ..common import CORE, attempts, unsupported
-from ..unix import signals
+from ..unix import files, signals
 from . import diagnosis, hierarchy
 from .accounting import Source
 from .directory import LEAF, Cgroup, if_present
@@ -30,12 +32,14 @@ _LEAST_QUOTA_US = 1000
 # members are killed before forks are forbidden. Most trees are smaller, and a fork bomb gains
 # little time.
 _KILLED_FIRST = 64
+_STARVED_SECONDS = 0.2  # A tree that takes longer to die may be held back by a job around it.
 
 
 class CgroupControls(CpuSharing):
     """``groups`` has a directory for each controller. The first, ``home``, identifies the job."""
 
     time_units: ClassVar[dict[str, int]]  # Those of the counters, for a ``Layout``.
+    unhindered: ClassVar[dict[str, str]]  # The CPU files, and what lets a group run at once.
 
     def __init__(self, groups: dict[str, Cgroup]) -> None:
         super().__init__()
@@ -66,10 +70,10 @@ class CgroupControls(CpuSharing):
     def controller(self, name: str) -> Cgroup | None: ...
 
     @abc.abstractmethod
-    def set_cpu(self, nanocores: int | None) -> None: ...
+    def set_cpu_rate(self, nanocores: int | None) -> None: ...
 
     @abc.abstractmethod
-    def set_memory(self, size: int | None) -> None: ...
+    def set_memory_limit(self, size: int | None) -> None: ...
 
     @abc.abstractmethod
     def oom_kills(self) -> int:
@@ -102,13 +106,9 @@ class CgroupControls(CpuSharing):
     def member_dirs(self) -> dict[str, str]:
         """The directory that members live in, by hierarchy."""
 
-    @abc.abstractmethod
-    def join_files(self) -> list[str]:
-        """The files to which a process with one thread writes "0" to join."""
-
-    @abc.abstractmethod
-    def _uncapped(self) -> list[tuple[Cgroup, str, str]]:
-        """Each CPU quota file in the subtree, with the value that lifts it."""
+    def sparing_the_owner(self) -> contextlib.AbstractContextManager[None]:
+        """Around the time in which a new member still shares its owner's memory."""
+        return contextlib.nullcontext()
 
     def cpu(self) -> int | None:
         group = self.controller("cpu")
@@ -118,9 +118,12 @@ class CgroupControls(CpuSharing):
         group = self.controller("memory")
         return self.memory_of(group) if group else None
 
+    def _group_in(self, controller: str) -> Cgroup | None:
+        """On v2, whether or not that controller is enabled."""
+        return self.groups.get(controller) or self.groups.get(hierarchy.UNIFIED)
+
     def _around(self, controller: str) -> list[Cgroup]:
-        group = self.groups.get(controller) or self.groups.get(hierarchy.UNIFIED)
-        return group.enclosing_jobs() if group else []
+        return group.enclosing_jobs() if (group := self._group_in(controller)) else []
 
     def enclosing_limits(self) -> tuple[int | None, int | None]:
         cpu = filter(None, map(self.cpu_of, self._around("cpu")))
@@ -155,13 +158,16 @@ class CgroupControls(CpuSharing):
         with contextlib.ExitStack() as undo:
             undo.callback(self._copy_limits)
             for name, value in values.items():
-                if not group.has(name):
-                    raise unsupported(action, f"this kernel was built without {name}.")
-                if (before := group.read(name)) == str(value):
+                path = group.file(name)
+                try:
+                    before = files.read(path, is_list=False).strip()
+                except FileNotFoundError:
+                    raise unsupported(action, f"this kernel was built without {name}.") from None
+                if before == str(value):
                     continue
-                group.write(name, value)
+                files.write(path, value)
                 undo.callback(group.write, name, before)
-                if group.read(name) != str(value):
+                if files.read(path, is_list=False).strip() != str(value):
                     raise unsupported(action, f"the kernel accepted {name} but did not keep it.")
             self._copy_limits()
             undo.pop_all()
@@ -173,7 +179,7 @@ class CgroupControls(CpuSharing):
         """End every member but the caller. Returns those still there after ``timeout``."""
         self.freezer.kill_and_thaw()
         with contextlib.ExitStack() as undo:
-            has_signalled = False
+            has_signalled, patience = False, time.monotonic() + _STARVED_SECONDS
             for _ in attempts(timeout):
                 # Every hierarchy: someone may have moved a member out of one, or removed it.
                 members = set().union(*(group.pids() for group in self.directories))
@@ -190,12 +196,20 @@ class CgroupControls(CpuSharing):
                         if pids := self.controller("pids"):
                             _override(undo, pids, "pids.max", "0")  # Stop the rest from forking.
                 signals.send_signal(targets[_KILLED_FIRST:], signal.SIGKILL)
+                # Dying takes CPU, which under a small cap or a low weight would take seconds.
                 if not (has_signalled or spare_caller):
-                    # Exiting takes CPU, which under a small cap would take seconds.
-                    for group, name, value in self._uncapped():
-                        _override(undo, group, name, value)
+                    self._unhinder(undo, cpu.subtree() if (cpu := self._group_in("cpu")) else [])
+                elif time.monotonic() > patience and not spare_caller:
+                    # Only now, since that lets the other members of those jobs run freely too.
+                    around, patience = self._around("cpu"), math.inf
+                    self._unhinder(undo, [job for job in around if os.getpid() not in job.pids()])
                 has_signalled = True
         return others
+
+    def _unhinder(self, undo: contextlib.ExitStack, groups: list[Cgroup]) -> None:
+        for group in groups:
+            for name, value in self.unhindered.items():
+                _override(undo, group, name, value)
 
     def _copy_limits(self) -> None:
         """Bring up to date whatever else shows the job's limits."""
@@ -209,7 +223,7 @@ class CgroupControls(CpuSharing):
 
     def destroy(self, timeout: float) -> list[int]:
         """End the members and remove the groups. Returns the survivors, if any."""
-        if survivors := self.kill(timeout):
+        if self.pids() and (survivors := self.kill(timeout)):
             return survivors
         for _ in attempts(timeout):
             try:
@@ -217,7 +231,7 @@ class CgroupControls(CpuSharing):
             except OSError as error:
                 if error.errno != errno.EBUSY:
                     raise
-            if survivors := self.kill(timeout):  # One has joined since.
+            if survivors := self.kill(timeout):  # One is on its way out, or has joined since.
                 return survivors
         return self._remove()
 

@@ -6,10 +6,11 @@ import contextlib
 import errno
 import os
 import sys
+import threading
 
 assert sys.platform == "linux"
 
-from ..._runtime.locks import no_fork
+from ..._runtime.locks import after_fork
 from ..._values.errors import UnsupportedError
 from ..common import attempts
 from ..unix import files
@@ -19,11 +20,19 @@ from .directory import LEAF, PREFIX, Cgroup, copy_limits, fill_leaf
 _V2_CONTROLLERS = ("cpu", "memory", "pids", "io")
 REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS)
 
+_moving = threading.RLock()
+
+
+@after_fork
+def _forget_move() -> None:
+    global _moving
+    _moving = threading.RLock()
+
 
 def bases() -> dict[str, str]:
     """The directory to make jobs in, for each controller that we may use."""
     if systemd.is_running():
-        with no_fork:  # One thread moves the process, and no other sees or forks it half moved.
+        with _moving:  # One thread moves the process, and no other sees it half moved.
             if _needs_a_scope(path := systemd.own_path()):
                 delegation.move_to_own_scope(path)
     own = _own_groups()

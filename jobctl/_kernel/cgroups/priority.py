@@ -16,7 +16,7 @@ import sys
 assert sys.platform == "linux"
 
 from ..common import CORE, unsupported
-from ..unix import files, procfs
+from ..unix import files, threads
 from .directory import Cgroup, if_present
 
 _AFFINITY, _PRIORITY = "user.jobctl.affinity", "user.jobctl.priority"
@@ -53,13 +53,13 @@ class CpuSharing(abc.ABC):
         _note(self.home, _AFFINITY, text or None, "set affinity")
         for group in self.home.subtree():
             members = functools.partial(_own_members, group)
-            procfs.set_affinity(members, _processors_in(group) or self._owners_processors)
+            threads.set_affinity(members, _processors_in(group) or self._owners_processors)
 
     def compete_as_the_owner(self) -> None:
         """A process's niceness counts only within its cgroup, so the job has to take it over."""
         if os.sched_getscheduler(0) == os.SCHED_IDLE:
             self._set_weight(0)
-        elif niceness := os.nice(0):
+        elif niceness := os.getpriority(os.PRIO_PROCESS, 0):
             self._set_weight(round(CORE / _NICE_STEP**niceness))
 
     def set_cpu_weight(self, nanocores: int) -> None:
@@ -82,7 +82,7 @@ class CpuSharing(abc.ABC):
             self._set_weight(0)
         else:
             self._set_weight(
-                round((self._request or CORE) / _NICE_STEP ** procfs.NICENESS[priority])
+                round((self._request or CORE) / _NICE_STEP ** threads.NICENESS[priority])
             )
         try:
             _note(self.home, _PRIORITY, priority and f"{priority} {usual}", "set priority")
@@ -103,7 +103,7 @@ def _affinity_of(group: Cgroup) -> frozenset[int] | None:
 
 def _processors_in(group: Cgroup) -> frozenset[int] | None:
     outermost_first = [*reversed(group.enclosing_jobs()), group]
-    return functools.reduce(procfs.narrow, map(_affinity_of, outermost_first))
+    return functools.reduce(threads.narrow, map(_affinity_of, outermost_first))
 
 
 def _noted(group: Cgroup, name: str) -> list[str]:

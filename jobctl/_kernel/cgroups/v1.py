@@ -43,6 +43,7 @@ class V1Controls(CgroupControls):
     """One flat group in each controller's hierarchy."""
 
     time_units: ClassVar = {"tick": 10**9 // os.sysconf("SC_CLK_TCK")}
+    unhindered: ClassVar = {_QUOTA: "-1", "cpu.shares": "262144"}
 
     @staticmethod
     def cpu_of(group: Cgroup) -> int | None:
@@ -56,7 +57,7 @@ class V1Controls(CgroupControls):
     def controller(self, name: str) -> Cgroup | None:
         return self.groups.get(name)
 
-    def set_cpu(self, nanocores: int | None) -> None:
+    def set_cpu_rate(self, nanocores: int | None) -> None:
         if nanocores is None:
             if self.cpu() is not None:
                 self._set("lift the CPU cap", "cpu", {_QUOTA: -1})
@@ -78,7 +79,7 @@ class V1Controls(CgroupControls):
         shares = min(max(nanocores * 1024 // CORE, 2), 262_144)
         self._set("weigh CPU", "cpu", {"cpu.shares": shares})
 
-    def set_memory(self, size: int | None) -> None:
+    def set_memory_limit(self, size: int | None) -> None:
         if size is None and not self.controller("memory"):
             return
         group = self._require("cap memory", "memory")
@@ -172,11 +173,3 @@ class V1Controls(CgroupControls):
 
     def member_dirs(self) -> dict[str, str]:
         return {name: os.path.dirname(group.file("tasks")) for name, group in self.groups.items()}
-
-    def join_files(self) -> list[str]:
-        # Moving one's own thread skips the wait of several milliseconds that cgroup.procs has.
-        return [group.file("tasks") for group in self.directories]
-
-    def _uncapped(self) -> list[tuple[Cgroup, str, str]]:
-        group = self.controller("cpu")
-        return [(inner, _QUOTA, "-1") for inner in group.subtree()] if group else []

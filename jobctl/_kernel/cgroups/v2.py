@@ -8,9 +8,11 @@ import sys
 
 assert sys.platform == "linux"
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
+from ..._runtime.locks import after_fork, fork_gate
 from ..._values import accounting as sample
 from ..._values.records import IoUsage, MemoryUsage
 from ..common import CORE, memory_is_held
@@ -21,12 +23,20 @@ from .hierarchy import UNIFIED
 from .limits import PERIOD_US, CgroupControls, quota_us, whole_pages
 
 _MEMORY_FILES = ("memory.current", "memory.swap.current", "memory.peak", "memory.max", "memory.low")
+_WHOLE_TREE = "memory.oom.group"
+
+# By inode: how many commands are starting in each job, and which have that setting lifted for them.
+_starts: Counter[int] = Counter()
+_lifted: set[int] = set()
+after_fork(_starts.clear)
+after_fork(_lifted.clear)
 
 
 class V2Controls(CgroupControls):
     """One group has the limits and the members, until a nested job moves the members to a leaf."""
 
     time_units: ClassVar = {"unit": 1000, "throttled_unit": 1000}
+    unhindered: ClassVar = {"cpu.max": "max", "cpu.weight": "10000"}
 
     @staticmethod
     def cpu_of(group: Cgroup) -> int | None:
@@ -40,7 +50,7 @@ class V2Controls(CgroupControls):
     def controller(self, name: str) -> Cgroup | None:
         return self.home if name in self.home.read("cgroup.controllers").split() else None
 
-    def set_cpu(self, nanocores: int | None) -> None:
+    def set_cpu_rate(self, nanocores: int | None) -> None:
         if nanocores is not None or self.cpu() is not None:
             quota = "max" if nanocores is None else quota_us(nanocores)
             self._set("cap CPU", "cpu", {"cpu.max": f"{quota} {PERIOD_US}"})
@@ -51,7 +61,7 @@ class V2Controls(CgroupControls):
     def _set_weight(self, nanocores: int) -> None:
         self._set("weigh CPU", "cpu", {"cpu.weight": min(max(nanocores * 100 // CORE, 1), 10_000)})
 
-    def set_memory(self, size: int | None) -> None:
+    def set_memory_limit(self, size: int | None) -> None:
         if size is None and not self.controller("memory"):
             return
         values: dict[str, object] = {}
@@ -85,9 +95,31 @@ class V2Controls(CgroupControls):
         self._set("set a soft memory limit", "memory", {"memory.low": whole_pages(size)})
 
     def set_oom_kill(self, whole_tree: bool) -> None:
-        if self.home.has("memory.oom.group"):
-            self.home.write("memory.oom.group", int(whole_tree))
-            self._copy_limits()
+        if self.home.has(_WHOLE_TREE):
+            with fork_gate:
+                _lifted.discard(self.home.inode)
+                _set_whole_tree(self.home, whole_tree)
+
+    @contextlib.contextmanager
+    def sparing_the_owner(self) -> Iterator[None]:
+        """Keep the kernel from killing whole jobs for an OOM, while a command starts in this one.
+
+        Until its exec the command shares its owner's memory. The kernel never picks such a process
+        for an OOM. But when it kills a whole group it takes that one too, and with it all that
+        share its memory. Meanwhile the job's owner does the killing, as on v1.
+        """
+        jobs = [job for job in (self.home, *self.home.enclosing_jobs()) if job.has(_WHOLE_TREE)]
+        with contextlib.ExitStack() as stack:
+            with fork_gate:
+                for job in jobs:
+                    _starts[job.inode] += 1
+                    stack.callback(_end_start, job)
+                    # An empty job has nobody to pick.
+                    if job.counters("cgroup.events")["populated"] and job.number(_WHOLE_TREE):
+                        with contextlib.suppress(PermissionError):  # Another user's, around ours.
+                            _set_whole_tree(job, False)
+                            _lifted.add(job.inode)
+            yield
 
     def _copy_limits(self) -> None:
         copy_limits(self.home)
@@ -148,12 +180,6 @@ class V2Controls(CgroupControls):
     def member_dirs(self) -> dict[str, str]:
         return {UNIFIED: member_dir(os.path.dirname(self.home.file("cgroup.procs")))}
 
-    def join_files(self) -> list[str]:
-        return [f"{self.member_dirs()[UNIFIED]}/cgroup.procs"]
-
-    def _uncapped(self) -> list[tuple[Cgroup, str, str]]:
-        return [(group, "cpu.max", "max") for group in self.home.subtree()]
-
     def _kill_at_once(self) -> bool:
         with if_present(), contextlib.suppress(PermissionError):
             self.home.write("cgroup.kill", 1)
@@ -164,6 +190,21 @@ class V2Controls(CgroupControls):
         with if_present():
             return bool(self.home.counters("cgroup.events").get("populated"))
         return False
+
+
+def _set_whole_tree(job: Cgroup, whole_tree: bool) -> None:
+    job.write(_WHOLE_TREE, int(whole_tree))
+    copy_limits(job)
+
+
+def _end_start(job: Cgroup) -> None:
+    with fork_gate, if_present():
+        _starts[job.inode] -= 1
+        if not _starts[job.inode]:
+            del _starts[job.inode]
+            if job.inode in _lifted:
+                _lifted.remove(job.inode)
+                _set_whole_tree(job, True)
 
 
 def io_usage(stat: str, is_stacked: Callable[[str], bool]) -> IoUsage:

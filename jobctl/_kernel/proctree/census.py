@@ -16,6 +16,7 @@ from collections.abc import Sequence
 assert sys.platform == "linux"
 
 from ..unix import files, procfs
+from ..unix.procfs import Stat
 from .ledger import Ledger, Reading
 
 _LOCKS = 10
@@ -50,29 +51,21 @@ def has_mark(pid: int, marks: set[int]) -> bool:
         return False
 
 
-_TICK = 1 / os.sysconf("SC_CLK_TCK")
 _NEWEST_PIDS = 1024
-_PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
-class Process:
-    __slots__ = ("birth", "is_alive", "is_stopped", "parent", "resident_bytes", "system", "user")
-
-    def __init__(self, pid: int) -> None:
-        fields = procfs.stat(pid)
-        self.parent, self.birth = int(fields[1]), fields[19]
-        # A process whose first thread has exited looks like a zombie.
-        self.is_alive = fields[0] not in "ZX" or int(fields[17]) > 1
-        self.is_stopped = fields[0] in "TtZD"  # In D, it may wait for a stopped child's exec.
-        self.user: Reading = self.parent, int(fields[11]) * _TICK, int(fields[13]) * _TICK
-        self.system: Reading = self.parent, int(fields[12]) * _TICK, int(fields[14]) * _TICK
-        self.resident_bytes = int(fields[21]) * _PAGE
-
-
-def _read(pid: int) -> Process | None:
+def _read(pid: int) -> Stat | None:
     with contextlib.suppress(*procfs.GONE, PermissionError):
-        return Process(pid)
+        return Stat(pid)
     return None
+
+
+def _user(process: Stat) -> Reading:
+    return process.parent, *process.user_seconds
+
+
+def _system(process: Stat) -> Reading:
+    return process.parent, *process.system_seconds
 
 
 def _everyone() -> dict[str, int]:
@@ -87,7 +80,7 @@ def _newest() -> dict[str, int]:
     for pid in range(max(last - _NEWEST_PIDS, 0) + 1, last + 1):
         with contextlib.suppress(*procfs.GONE, PermissionError):
             inode = os.stat(f"/proc/{pid}").st_ino
-            if procfs.stat(pid)[35] != "-1":  # A thread has no exit signal.
+            if not Stat(pid).is_a_thread:
                 found[str(pid)] = inode
     return found
 
@@ -96,9 +89,12 @@ class Census:
     """A member has the mark, or was first seen as the child of a member. It stays one for life."""
 
     def __init__(self, mark: int) -> None:
-        self.members: dict[int, Process] = {}
+        self.members: dict[int, Stat] = {}
         self.user, self.system = Ledger(), Ledger()
         self.marks = {mark}  # With those of the jobs inside it.
+        # A start returns a moment before the command has memory of its own, so both are needed.
+        self.starting: set[int] = set()
+        self.commands: set[int] = set()
         self._judged = _everyone()
 
     def add(self, pid: int, *, is_new: bool) -> None:
@@ -106,8 +102,8 @@ class Census:
             return
         self.members[pid] = process
         if not is_new:
-            self.user.leave_out(process.user)
-            self.system.leave_out(process.system)
+            self.user.leave_out(_user(process))
+            self.system.leave_out(_system(process))
         self._count(())
 
     def update(self, exits: Sequence[tuple[int, float, float]]) -> None:
@@ -127,7 +123,7 @@ class Census:
         new = [int(name) for name, _ in everyone.items() - self._judged.items()]
         candidates = {pid: p for pid in new if pid not in before and (p := _read(pid))}
         # Parents first: by birth, and within one tick by pid.
-        for pid, process in sorted(candidates.items(), key=lambda p: (int(p[1].birth), p[0])):
+        for pid, process in sorted(candidates.items(), key=lambda p: (p[1].birth, p[0])):
             is_child = process.parent in now and process.parent != os.getpid()
             if is_child or has_mark(pid, self.marks):
                 now[pid] = process
@@ -135,13 +131,21 @@ class Census:
         self._count(exits)
 
     def _count(self, exits: Sequence[tuple[int, float, float]]) -> None:
-        user = {pid: process.user for pid, process in self.members.items()}
-        system = {pid: process.system for pid, process in self.members.items()}
+        user = {pid: _user(process) for pid, process in self.members.items()}
+        system = {pid: _system(process) for pid, process in self.members.items()}
         self.user.update(user, {pid: seconds for pid, seconds, _ in exits})
         self.system.update(system, {pid: seconds for pid, _, seconds in exits})
 
     def live(self) -> list[int]:
         return sorted(pid for pid, process in self.members.items() if process.is_alive)
 
+    def holders(self) -> dict[int, Stat]:
+        """The live members, less commands that still show their owner's memory as their own."""
+        self.commands &= self.members.keys() | self.starting
+        borrowers = self.starting | {
+            pid for pid in self.commands - self.starting if not self.members[pid].has_called_exec
+        }
+        return {pid: p for pid, p in self.members.items() if p.is_alive and pid not in borrowers}
+
     def resident_bytes(self) -> int:
-        return sum(process.resident_bytes for process in self.members.values())
+        return sum(process.resident_bytes for process in self.holders().values())

@@ -5,16 +5,14 @@ Each line on the pipe lists all that is to be killed. When the pipe closes, the 
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
-import subprocess
 import sys
 
 assert sys.platform != "win32"
 
-from ..._runtime.locks import about_to_exec, after_fork, no_fork
-from ..unix import descriptors
+from ..._runtime.locks import after_fork, fork_gate
+from ..unix import descriptors, programs
 from ..unix.descriptors import Descriptor
 
 # It goes into the background so as not to be our child. A line that death cut short is ignored.
@@ -35,38 +33,30 @@ after_fork(_targets.clear)
 def start() -> None:
     """Start the shell, unless it is running."""
     global _pipe
-    with no_fork:
-        if _pipe.is_open() and not descriptors.poll({_pipe.number: descriptors.READ}, 0):
-            return
-        reader, writer = descriptors.pipe()
-        about_to_exec.add(_thread.get_ident())  # gevent's Popen runs the fork hooks.
-        try:
-            subprocess.run(
-                ["/bin/sh", "-c", _SCRIPT, "jobctl-watchdog", str(os.getpid())],
-                stdin=reader.number,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                env={},
-                start_new_session=True,  # Or it would die with the owner's process group.
-                check=True,
-            )
-        finally:
-            about_to_exec.discard(_thread.get_ident())
-            reader.close()
-        _pipe = writer
-        _tell()
+    old = _pipe
+    if old.is_open() and not descriptors.poll({old.number: descriptors.READ}, 0):
+        return
+    reader, writer = descriptors.pipe()
+    with contextlib.closing(reader):
+        command = [programs.SHELL, "-c", _SCRIPT, "jobctl-watchdog", str(os.getpid())]
+        programs.run(command, {}, stdin=reader.number, check=True)
+    with fork_gate:
+        if _pipe is old:
+            _pipe = writer
+            _tell()
+        else:  # Another thread was quicker. With nothing to kill, this shell just exits.
+            writer.close()
 
 
 def add(*targets: int) -> None:
     """A target is a pid, or a process group's id with a minus sign."""
-    with no_fork:
+    with fork_gate:
         _targets.update(targets)
         _tell()
 
 
 def remove(*targets: int) -> None:
-    with no_fork:
+    with fork_gate:
         if not _targets.isdisjoint(targets):
             _targets.difference_update(targets)
             _tell()

@@ -13,15 +13,14 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from subprocess import Popen
-from typing import Any, Final, Self, TypeVar
+from typing import Any, TypeVar
 
 assert sys.platform != "win32"
 
 from ..._runtime.steps import shielded
-from ..._values.records import IoUsage, MemoryUsage
-from ..common import attempts, new_key, unsupported
-from ..protocol import NewGroup, Report
+from ..._values.records import MemoryUsage
+from ..common import Nested, attempts, new_key, unsupported
+from ..protocol import Group, Settings
 from ..unix import files
 
 
@@ -69,8 +68,8 @@ _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 class NoControls:
     """Refuses every limit. ``why`` says what a real job would take."""
 
-    def __init__(self, why: str, parent: NoControls | None) -> None:
-        self._why, self._parent = why, parent
+    def __init__(self, why: str, job: FollowedJob) -> None:
+        self._why, self._job = why, job
         self.watched_memory: int | None = None
         self.oom_ends_tree = True
 
@@ -83,10 +82,10 @@ class NoControls:
     def max_pids(self) -> int | None:
         return None
 
-    def set_cpu(self, nanocores: int | None) -> None:
+    def set_cpu_rate(self, nanocores: int | None) -> None:
         self._refuse("cap CPU", nanocores)
 
-    def set_memory(self, size: int | None) -> None:
+    def set_memory_limit(self, size: int | None) -> None:
         self._refuse("cap memory", size)
         self.watched_memory = None
 
@@ -118,9 +117,7 @@ class NoControls:
         return frozenset(range(os.sysconf("SC_NPROCESSORS_ONLN")))
 
     def enclosing_limits(self) -> tuple[int | None, int | None]:
-        if self._parent is None:
-            return None, None
-        limits = (self._parent.watched_memory, self._parent.enclosing_limits()[1])
+        limits = (job.controls.watched_memory for job in self._job.lineage()[:-1])
         return None, min(filter(None, limits), default=None)
 
     def set_oom_kill(self, whole_tree: bool) -> None:
@@ -131,20 +128,19 @@ class NoControls:
             raise unsupported(action, self._why)
 
 
-class FollowedJob(abc.ABC):
-    mechanism: Final = "posix"
-    has_reports = True
-
+class FollowedJob(Group, Nested):
+    mechanism = "posix"
     controls: NoControls
 
-    def __init__(self, wanted: NewGroup) -> None:
-        self.lacks = frozenset(["containment", *["name"] * (wanted.name is not None)])
+    def __init__(self, settings: Settings, parent: Group | None) -> None:
+        self.lacks = frozenset(["containment", *["name"] * (settings.name is not None)])
         self.key = new_key()
-        self._parent: Self | None = wanted.parent if isinstance(wanted.parent, type(self)) else None
-        self._children: set[Self] = set()
+        self.meter_source = lambda with_memory: self._locked(lambda: self._figures(with_memory))
+        files.hold_spares(self.key)
+        super().__init__(parent if isinstance(parent, type(self)) else None)
         # Here a query changes what is known. Nested jobs share the lock, in a list for forks' sake.
         self._locks: list[threading.RLock] = (
-            self._parent._locks if self._parent else [threading.RLock()]
+            self.parent._locks if self.parent else [threading.RLock()]
         )
         self._is_suspended = False
         self._enclosing_ooms: tuple[int, int | None] = 0, None
@@ -152,24 +148,10 @@ class FollowedJob(abc.ABC):
         self._holds_caller = False
         self._exits: deque[tuple[int, float, float]] = deque()  # With user and system seconds.
         self._largest_process = 0
-        files.hold_spares(self.key)
-        if self._parent:
-            self._parent._children.add(self)
 
     @property
     def _lock(self) -> threading.RLock:
         return self._locks[0]
-
-    def _lineage(self) -> list[Self]:
-        """This job and those around it. A member of this one is a member of each."""
-        return [self, *self._parent._lineage()] if self._parent else [self]
-
-    def _subtree(self) -> list[Self]:
-        return [self, *(group for child in self._children for group in child._subtree())]
-
-    @property
-    def meter_source(self) -> Callable[[bool], dict[str, int]]:
-        return lambda with_memory: self._locked(lambda: self._figures(with_memory))
 
     def _figures(self, with_memory: bool) -> dict[str, int]:
         user, system = self._cpu_seconds()
@@ -177,9 +159,6 @@ class FollowedJob(abc.ABC):
         figures = {"charged_bytes": memory.charged_bytes, "peak_bytes": memory.peak_bytes}
         figures |= {"user_ns": max(round(user * 1e9), 0), "system_ns": max(round(system * 1e9), 0)}
         return {name: value for name, value in figures.items() if value is not None}
-
-    @abc.abstractmethod
-    def query_memory(self) -> MemoryUsage: ...
 
     @abc.abstractmethod
     def _cpu_seconds(self) -> tuple[float, float]:
@@ -191,31 +170,25 @@ class FollowedJob(abc.ABC):
     @abc.abstractmethod
     def _kill(self, timeout: float) -> list[int]: ...
 
-    @abc.abstractmethod
-    def pids(self) -> list[int]: ...
-
-    @abc.abstractmethod
-    def send_signal(self, pids: list[int], number: int) -> None: ...
-
     def _running(self) -> list[int]:
         """Members that are known not to have stopped yet."""
         return []
 
     def kill(self, timeout: float) -> list[int]:
         with self._lock:
-            for group in self._subtree():
+            for group in self.subtree():
                 group._is_suspended = False
             return self._kill(timeout)
-
-    def roots(self) -> list[int]:
-        return self.pids()
 
     def ask_to_leave(self, pids: list[int]) -> list[int]:
         self.send_signal(pids, signal.SIGTERM)
         self.send_signal(pids, signal.SIGCONT)  # One that is stopped could not hear it.
         return pids
 
-    def suspend(self) -> None:
+    def set_suspended(self, suspended: bool) -> None:
+        self._suspend() if suspended else self._resume()
+
+    def _suspend(self) -> None:
         self._is_suspended = True
         signalled: set[int] = set()
         for _ in attempts(_STOP_SECONDS):  # Until all have stopped, and none was born meanwhile.
@@ -226,14 +199,14 @@ class FollowedJob(abc.ABC):
             elif not running:
                 break
 
-    def resume(self) -> None:
+    def _resume(self) -> None:
         was_suspended, self._is_suspended = self._is_suspended, False
         if was_suspended and not self.is_suspended():
-            held = {pid for group in self._subtree() if group._is_suspended for pid in group.pids()}
+            held = {pid for group in self.subtree() if group._is_suspended for pid in group.pids()}
             self.send_signal([pid for pid in self.pids() if pid not in held], signal.SIGCONT)
 
     def is_suspended(self) -> bool:
-        return any(group._is_suspended for group in self._lineage())
+        return any(group._is_suspended for group in self.lineage())
 
     def enclosing_ooms(self) -> tuple[int, int | None]:
         return self._enclosing_ooms
@@ -250,37 +223,13 @@ class FollowedJob(abc.ABC):
         # Linux starts a new program's figure at its parent's, so a smaller one says nothing.
         floor = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if sys.platform == "linux" else 0
         largest = usage.ru_maxrss * _RSS_UNIT if usage.ru_maxrss > floor else 0
-        for group in self._lineage():
+        for group in self.lineage():
             group._exits.append((pid, usage.ru_utime, usage.ru_stime))
             group._largest_process = max(group._largest_process, largest)
-
-    def query_io(self) -> IoUsage:
-        return IoUsage()
-
-    def escape_risk(self, process: Popen[Any]) -> str | None:
-        return None
-
-    def exclusive(self, timeout: float) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()  # With no name, it has no other handle.
 
     def repair(self) -> None:
         with contextlib.suppress(OSError):
             files.hold_spares(self.key)
-
-    def begin_run(self) -> bool:
-        return True
-
-    def end_run(self) -> None:
-        return None
-
-    def reports(self, *, promptly: bool) -> list[Report]:
-        return []
-
-    def next_check(self) -> float | None:
-        return None
-
-    def wake_on_exit(self, pid: int) -> bool:
-        return True  # The next check will see it.
 
     def detach(self) -> None:
         if not self._holds_caller:
@@ -303,8 +252,7 @@ class FollowedJob(abc.ABC):
             return []
         finally:
             files.release_spares(self.key)
-            if self._parent:
-                self._parent._children.discard(self)
+            self.leave_parent()
 
 
 def others(pids: list[int]) -> list[int]:

@@ -6,6 +6,7 @@ Processes cannot be listed, so a group that has any stands for them all, under i
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -18,19 +19,19 @@ from typing import Any
 
 from ..._values.records import MemoryUsage, ProcessUsage
 from ..common import attempts, no_such_process
-from ..protocol import Guard, NewGroup, Report
+from ..protocol import Group, Report, Settings, Start
 from ..unix import signals, spawning
-from . import group_watchdog, job
-from .job import FollowedJob, NoControls, others
+from . import group_watchdog
+from .job import FollowedJob, NoControls, others, report_usage
 
 _CHECK_SECONDS = 0.1
 _ZOMBIE_SECONDS = 0.5  # After SIGKILL, what still answers is dead and waiting to be reaped.
 
 
 class ProcessGroups(FollowedJob):
-    def __init__(self, why: str, wanted: NewGroup) -> None:
-        super().__init__(wanted)
-        self.controls = NoControls(why, self._parent.controls if self._parent else None)
+    def __init__(self, why: str, settings: Settings, parent: Group | None) -> None:
+        super().__init__(settings, parent)
+        self.controls = NoControls(why, self)
         self.lacks |= {"cpu_timeout"}
         # Each leader's id, with its Popen if jobctl started it.
         self._leaders: dict[int, weakref.ref[Popen[Any]] | None] = {}
@@ -38,20 +39,18 @@ class ProcessGroups(FollowedJob):
         self._gone: set[int] = set()  # Leaders whose ids may now name only their groups.
         self._user = self._system = 0.0
 
-    def spawn(self, args: Any, options: dict[str, Any], guard: Guard) -> Popen[Any]:
-        def adopt(process: Popen[Any]) -> None:
-            job.report_usage(process, self._note_exit)
-            self._add(process.pid, weakref.ref(process))
-
+    def spawn(self, args: Any, options: dict[str, Any], start: Start) -> Popen[Any]:
         if not options.get("start_new_session") and options.get("process_group") is None:
             options = {**options, "process_group": 0}
-
-        def start() -> Popen[Any]:
-            return spawning.spawn(args, options, guard, lambda: spawning.Work(adopt=adopt))
-
-        guard(group_watchdog.start)
-        # Until it is adopted it is in no job, so that is one step. Only a fork needs the caller.
-        return start() if options.get("preexec_fn") else guard(start)
+        group_watchdog.start()
+        join = functools.partial(self._add, leads_a_group=True)
+        process = spawning.spawn(args, options, start, join=join, is_suspended=self.is_suspended)
+        report_usage(process, self._note_exit)
+        with self._lock:
+            for group in self.lineage():
+                if process.pid in group._leaders:
+                    group._leaders[process.pid] = weakref.ref(process)
+        return process
 
     def assign(self, pid: int, children: bool) -> list[OSError]:
         if pid == os.getpid():
@@ -61,17 +60,19 @@ class ProcessGroups(FollowedJob):
             raise no_such_process(pid)
         os.kill(pid, 0)  # One that is not ours to end is refused now.
         group_watchdog.start()
-        self._add(pid, self._leaders.get(pid))
+        self._add(pid, leads_a_group=False)
         return []
 
-    def _add(self, pid: int, process: weakref.ref[Popen[Any]] | None) -> None:
+    def _add(self, pid: int, *, leads_a_group: bool) -> None:
         with self._lock:
-            for group in self._lineage():
-                group._leaders[pid] = process
+            for group in self.lineage():
+                group._leaders[pid] = None if leads_a_group else group._leaders.get(pid)
                 group._gone.discard(pid)
-                if process:
+                if leads_a_group:
                     group._groups.add(pid)
-            group_watchdog.add(pid, *[-pid] * (pid in self._groups))
+            group_watchdog.add(pid)
+            if pid in self._groups:
+                group_watchdog.add(-pid)
 
     def pids(self) -> list[int]:
         return self._locked(self._list)

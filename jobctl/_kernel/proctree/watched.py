@@ -16,9 +16,8 @@ from typing import Any
 
 from ..._values.records import MemoryUsage, ProcessUsage
 from ..common import attempts, descendants, memory_is_held, unsupported
-from ..protocol import Guard, NewGroup, Report
-from ..unix import procfs, signals, spawning, watchdog
-from ..unix.plans import Call
+from ..protocol import Group, Report, Settings, Start
+from ..unix import procfs, signals, spawning, threads, watchdog
 from . import census
 from .census import Census
 from .job import FollowedJob, NoControls, others, report_usage
@@ -31,9 +30,10 @@ _REST = 20  # Far from its limit, a tree is checked for at most a twentieth of t
 class ThreadControls(NoControls):
     """Affinity and priority are set on each thread, and inherited from there."""
 
-    def __init__(self, why: str, parent: NoControls | None, job: WatchedJob) -> None:
-        super().__init__(why, parent)
-        self._job = job
+    _job: WatchedJob
+
+    def __init__(self, why: str, job: WatchedJob) -> None:
+        super().__init__(why, job)
         self._owners_processors = frozenset(os.sched_getaffinity(0))
         self._affinity: frozenset[int] | None = None
         self._priority: str | None = None
@@ -45,30 +45,28 @@ class ThreadControls(NoControls):
         return self._priority
 
     def usable_processors(self) -> frozenset[int]:
-        outer = self._parent.processors() if isinstance(self._parent, ThreadControls) else None
+        outer = self._job.parent and self._job.parent.controls.processors()
         return outer or self._owners_processors
 
     def processors(self) -> frozenset[int] | None:
         """What members get, if this job or one around it has an affinity."""
-        outer = self._parent.processors() if isinstance(self._parent, ThreadControls) else None
-        return procfs.narrow(outer, self._affinity)
+        return functools.reduce(threads.narrow, (j.controls._affinity for j in self._job.lineage()))
 
     def niceness(self) -> int | None:
-        outer = self._parent.niceness() if isinstance(self._parent, ThreadControls) else None
-        own = procfs.NICENESS.get(self._priority or "")
-        return max((nice for nice in (outer, own) if nice is not None), default=None)
+        priorities = filter(None, (job.controls._priority for job in self._job.lineage()))
+        return max(map(threads.NICENESS.__getitem__, priorities), default=None)
 
     def set_affinity(self, processors: frozenset[int] | None) -> None:
         self._affinity = processors
-        procfs.set_affinity(self._job.pids, self.processors() or self._owners_processors)
+        threads.set_affinity(self._job.pids, self.processors() or self._owners_processors)
 
     def set_priority(self, priority: str | None) -> None:
-        jobs, before = self._job._subtree(), self._priority
+        jobs, before = self._job.subtree(), self._priority
         old = [job.controls.niceness() for job in jobs]
         self._priority = priority
         try:
             for job, niceness in zip(jobs, old, strict=True):
-                procfs.change_niceness(job.own_pids, niceness, job.controls.niceness())
+                threads.change_niceness(job.own_pids, niceness, job.controls.niceness())
         except PermissionError:
             self._priority = before
             reason = "with no cgroup, only root can raise that of a running process."
@@ -76,10 +74,10 @@ class ThreadControls(NoControls):
 
     def apply_to(self, pid: int) -> None:
         if processors := self.processors():
-            procfs.set_affinity(lambda: [pid], processors)
+            threads.set_affinity(lambda: [pid], processors)
         with contextlib.suppress(PermissionError):
             if niceness := self.niceness():
-                procfs.change_niceness(lambda: [pid], None, niceness)
+                threads.change_niceness(lambda: [pid], None, niceness)
 
     def watch_memory(self, size: int) -> bool:
         if size < (self.watched_memory or size + 1) and self._required() > size:
@@ -94,7 +92,7 @@ class ThreadControls(NoControls):
 class WatchedJob(FollowedJob):
     controls: ThreadControls
 
-    def __init__(self, why: str, wanted: NewGroup) -> None:
+    def __init__(self, why: str, settings: Settings, parent: Group | None) -> None:
         self._mark = census.new_mark()
         self._census = Census(self._mark)
         self._peak = 0
@@ -104,9 +102,9 @@ class WatchedJob(FollowedJob):
         # The last time that memory was measured in full.
         self._required = self._resident = 0
         self._next_measure = 0.0
-        super().__init__(wanted)
-        self.controls = ThreadControls(why, self._parent.controls if self._parent else None, self)
-        for outer in self._lineage()[1:]:
+        super().__init__(settings, parent)
+        self.controls = ThreadControls(why, self)
+        for outer in self.lineage()[:-1]:
             outer._census.marks.add(self._mark)
         try:
             self._order = watchdog.Order.for_mark(self._mark)
@@ -115,31 +113,37 @@ class WatchedJob(FollowedJob):
             self.close(0)
             raise
 
-    def spawn(self, args: Any, options: dict[str, Any], guard: Guard) -> Popen[Any]:
-        def adopt(process: Popen[Any]) -> None:
+    def spawn(self, args: Any, options: dict[str, Any], start: Start) -> Popen[Any]:
+        def join(pid: int) -> None:
+            with self._lock:
+                joined.add(pid)
+                for each in self.lineage():
+                    each._census.starting.add(pid)
+                    each._census.commands.add(pid)
+                census.put_mark(pid, self._mark)
+                self._add(pid, is_new=True)
+
+        joined: set[int] = set()
+        try:
+            process = spawning.spawn(
+                args, options, start, join=join, is_suspended=self.is_suspended
+            )
             report_usage(process, self._note_exit)
             with self._lock:
-                for each in self._lineage():
+                for each in self.lineage():
                     each._census.user.expect(process.pid)
                     each._census.system.expect(process.pid)
-                self._add(process.pid, is_new=True)
-
-        def work() -> spawning.Work:
-            calls: list[Call] = []
-            if processors := self.controls.processors():
-                calls.append(("sched_setaffinity", (0, sorted(processors))))
-            if (niceness := self.controls.niceness() or 0) > max(os.nice(0), 0):
-                calls.append(("setpriority", (os.PRIO_PROCESS, 0, niceness)))
-            mark = functools.partial(census.put_mark, mark=self._mark)
-            return spawning.Work(calls=calls, mark=mark, adopt=adopt)
-
-        return spawning.spawn(args, options, guard, work)
+            return process
+        finally:
+            with self._lock:
+                for each in self.lineage():
+                    each._census.starting -= joined
 
     def assign(self, pid: int, children: bool) -> list[OSError]:
         procfs.check_alive(pid)
         os.kill(pid, 0)  # One that is not ours to end is refused now.
         with self._lock:
-            for each in self._lineage():
+            for each in self.lineage():
                 each._update()  # Its children so far are judged before it is a member.
             if pid == os.getpid():
                 census.mark_caller(self._mark)
@@ -153,9 +157,8 @@ class WatchedJob(FollowedJob):
         return []
 
     def _add(self, pid: int, *, is_new: bool) -> None:
-        if not is_new:
-            self.controls.apply_to(pid)
-        for each in self._lineage():
+        self.controls.apply_to(pid)
+        for each in self.lineage():
             each._census.add(pid, is_new=is_new)
             each._joined, each._pause, each._has_been_used = time.monotonic(), _LEAST_PAUSE, True
 
@@ -168,7 +171,7 @@ class WatchedJob(FollowedJob):
 
     def own_pids(self) -> set[int]:
         """The members that are in no job nested in this one."""
-        return set(self.pids()).difference(*(child.pids() for child in self._children))
+        return set(self.pids()).difference(*(child.pids() for child in self.children))
 
     def processes(self) -> list[ProcessUsage]:
         return list(filter(None, map(procfs.usage, self.pids())))
@@ -178,11 +181,15 @@ class WatchedJob(FollowedJob):
         return self._census.user.total, self._census.system.total
 
     def query_memory(self) -> MemoryUsage:
-        return self._locked(lambda: self._measure(self._update()))
+        def measure() -> MemoryUsage:
+            self._update()
+            return self._measure()
 
-    def _measure(self, pids: list[int]) -> MemoryUsage:
+        return self._locked(measure)
+
+    def _measure(self) -> MemoryUsage:
         started = time.monotonic()
-        shares = [procfs.memory_share(pid) for pid in pids]
+        shares = [procfs.memory_share(pid) for pid in self._census.holders()]
         anonymous, shared, file, swap = (sum(share[part] for share in shares) for part in range(4))
         self._required, self._resident = anonymous + shared + swap, self._census.resident_bytes()
         charged = self._required + file
@@ -203,26 +210,26 @@ class WatchedJob(FollowedJob):
     def reports(self, *, promptly: bool) -> list[Report]:
         with self._lock:
             started = time.monotonic()
-            pids = self._update()
+            self._update()
             cost, limit = time.monotonic() - started, self.controls.watched_memory or sys.maxsize
             # Measuring walks page tables. In between, resident sizes show most growth for free.
             guess = self._required + self._census.resident_bytes() - self._resident
             if guess > limit or self._is_over or started >= self._next_measure:
-                self._measure(pids)
+                self._measure()
                 guess = self._required
             at_ease = max(min((started - self._joined) / 4, _LONGEST_PAUSE), _REST * cost)
             self._pause = max(min(at_ease, (limit - guess) / _FASTEST_GROWTH), _LEAST_PAUSE, cost)
             was_over, self._is_over = self._is_over, guess > limit
-            if self._is_over and not self.controls.oom_ends_tree and self._kill_largest(pids):
+            if self._is_over and not self.controls.oom_ends_tree and self._kill_largest():
                 self._is_over = False
                 return [("memory_limit", None)]
             return [("memory_limit", None)] if self._is_over and not was_over else []
 
-    def _kill_largest(self, pids: list[int]) -> bool:
+    def _kill_largest(self) -> bool:
         """As the kernel would. Never the caller, whom a mere watch should not cost its work."""
-        members = self._census.members
-        if victim := max(others(pids), key=lambda pid: members[pid].resident_bytes, default=None):
-            for inner in self._subtree()[1:]:
+        sizes = {pid: process.resident_bytes for pid, process in self._census.holders().items()}
+        if victim := max(others(list(sizes)), key=sizes.__getitem__, default=None):
+            for inner in self.subtree()[1:]:
                 if victim in inner._update():
                     inner._enclosing_ooms = inner._enclosing_ooms[0] + 1, self.controls.memory()
             self.send_signal([victim], signal.SIGKILL)
@@ -239,7 +246,8 @@ class WatchedJob(FollowedJob):
 
     def _running(self) -> list[int]:
         with self._lock:
-            return [pid for pid in self._update() if not self._census.members[pid].is_stopped]
+            # In D, one may be waiting for a stopped child's exec.
+            return [pid for pid in self._update() if self._census.members[pid].state not in "TtZD"]
 
     def _kill(self, timeout: float) -> list[int]:
         with self._lock:
@@ -251,6 +259,8 @@ class WatchedJob(FollowedJob):
                     break
                 was_empty = not pids
                 self.send_signal(pids, signal.SIGKILL)
+                if any(job.controls.niceness() for job in self.subtree()):
+                    signals.release_memory(pids)
             return pids
 
     def _dismiss_watchdog(self) -> None:
@@ -259,6 +269,6 @@ class WatchedJob(FollowedJob):
     def close(self, timeout: float) -> list[int]:
         if self._holds_caller:
             census.mark_caller(None)
-        for outer in self._lineage()[1:]:
+        for outer in self.lineage()[:-1]:
             outer._census.marks.discard(self._mark)
         return super().close(timeout)

@@ -21,7 +21,7 @@ from typing import Any
 
 assert sys.platform != "win32"
 
-from ..._runtime.locks import after_fork, no_fork
+from ..._runtime.locks import after_fork, fork_gate
 from ..._runtime.steps import are_green
 from ..common import no_such_process
 
@@ -65,6 +65,8 @@ class Descriptor:
         self.number, self.argument = number, ctypes.c_int.from_param(number)
 
     def is_open(self) -> bool:
+        if sys.platform == "linux":
+            return bool(_libc.fcntl(self.argument, fcntl.F_GETSIG) == MARK)
         return self.number >= 0 and _has_identity(self.number, self._identity)
 
     def fileno(self) -> int:
@@ -121,22 +123,26 @@ def _identify(number: int) -> object:
 
 
 def open_file(path: str, flags: int = os.O_RDONLY) -> Descriptor:
-    with no_fork:
+    with fork_gate:
         return Descriptor(os.open(path, flags))
 
 
-def pair(first: int, second: int) -> tuple[Descriptor, Descriptor]:
-    try:
-        kept = Descriptor(first)
-    except OSError:
-        os.close(second)
-        raise
-    return kept, Descriptor(second)
-
-
 def pipe() -> tuple[Descriptor, Descriptor]:
-    with no_fork:  # A child with a copy of one end would keep the other from seeing it close.
-        return pair(*os.pipe())
+    with fork_gate:  # A child with a copy of one end would keep the other from seeing it close.
+        reader, writer = os.pipe()
+        try:
+            kept = Descriptor(reader)
+        except OSError:
+            os.close(writer)
+            raise
+        return kept, Descriptor(writer)
+
+
+def close_all_but(*wanted: Descriptor) -> None:
+    """For a fork that is about to exec, and so has not run the hook below."""
+    for reference in _kept.values():
+        if (descriptor := reference()) and descriptor not in wanted and descriptor.is_open():
+            _libc.close(descriptor.argument)
 
 
 @after_fork

@@ -19,8 +19,8 @@ from typing import TypeVar
 
 assert sys.platform != "win32"
 
-from ..._runtime.locks import no_fork
-from ..._runtime.steps import shielded
+from ..._runtime.locks import fork_gate
+from ..._runtime.steps import call_and_record, shielded
 from .descriptors import Descriptor
 
 T = TypeVar("T")
@@ -37,13 +37,13 @@ _holders: set[int] = set()
 
 def hold_spares(key: int) -> None:
     """Keep them until ``release_spares``. Calling it again replaces any that have been lost."""
-    with no_fork:
+    with fork_gate:
         _fill()
         _holders.add(key)
 
 
 def release_spares(key: int) -> None:
-    with no_fork:
+    with fork_gate:
         _holders.discard(key)
         for spare in () if _holders else _spares:
             spare.close()
@@ -69,8 +69,7 @@ def with_file(path: str, flags: int, use: Callable[[int], T]) -> T:
         closing = map(_libc.close, itertools.compress(opened, is_ours))
         try:
             try:
-                # One call both opens it and notes that it has, for the same reason.
-                opened.extend(map(os.open, (path,), (flags | os.O_SYNC,)))
+                call_and_record(opened, os.open, path, flags | os.O_SYNC)
             except OSError as error:
                 if error.errno not in SHORTAGE:
                     raise
@@ -87,7 +86,7 @@ def with_file(path: str, flags: int, use: Callable[[int], T]) -> T:
 
 def _with_file_in_a_spare(path: str, flags: int, use: Callable[[int], T]) -> T:
     os.stat(path)  # A missing file should not cost a spare.
-    with no_fork:
+    with fork_gate:
         _refill()
         model, *others = [spare for spare in _spares if spare.is_open()] or [Descriptor()]
         for spare in others:
@@ -116,7 +115,7 @@ def with_room(call: Callable[[], T]) -> T:
     """For a call that opens and closes a descriptor by itself."""
 
     def in_a_spare() -> T:
-        with no_fork:
+        with fork_gate:
             next((spare for spare in _spares if spare.is_open()), Descriptor()).close()
             try:
                 return call()

@@ -9,7 +9,7 @@ assert sys.platform != "win32"
 
 from collections.abc import Callable
 
-from ..._runtime.locks import after_fork, no_fork
+from ..._runtime.locks import after_fork, fork_gate
 from . import descriptors
 from .descriptors import Descriptor
 
@@ -22,13 +22,13 @@ class Port:
         self._reader, self._writer = Descriptor(), Descriptor()
 
     def open(self) -> None:
-        with no_fork:
+        with fork_gate:
             self._reader, self._writer = descriptors.pipe()
             os.set_blocking(self._reader.number, False)
             os.set_blocking(self._writer.number, False)
 
     def close(self) -> None:
-        with no_fork:
+        with fork_gate:
             self._reader.close()
             self._writer.close()
 
@@ -61,7 +61,7 @@ class Port:
         return keys
 
     def wake(self) -> None:
-        with no_fork:
+        with fork_gate:
             if self._reader.is_open():
                 self._writer.nudge()
 

@@ -1,19 +1,21 @@
-"""What ``/proc`` says of single processes, and the settings that Linux keeps for each thread."""
+"""What ``/proc`` says of single processes."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
 
-assert sys.platform == "linux"
+assert sys.platform != "win32"
 
 from ..._values.records import ProcessUsage
 from ..common import no_such_process
 from . import files
 
 GONE = (FileNotFoundError, ProcessLookupError)
+
+_TICK, _PAGE = 1 / os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+_FORKED_WITHOUT_EXEC = 0x40
 
 # An old kernel, or another user's process, gives only the later ones, which count whole pages.
 _MEMORY_SOURCES = (
@@ -37,9 +39,58 @@ def fields(path: str) -> dict[str, str]:
     return {name: rest.split()[0] for name, _, rest in lines if rest.strip()}
 
 
-def stat(pid: int) -> list[str]:
-    """The fields after the command's name, which may hold anything, brackets included."""
-    return files.read(f"/proc/{pid}/stat", is_list=False).rpartition(")")[2].split()
+class Stat:
+    """The fields of ``/proc/PID/stat`` that jobctl uses. proc(5) counts the state as the third."""
+
+    __slots__ = ("_fields", "parent", "state")
+
+    def __init__(self, pid: int | str) -> None:
+        # The command's name comes before these. It may hold anything, brackets included.
+        self._fields = files.read(f"/proc/{pid}/stat", is_list=False).rpartition(")")[2].split()
+        self.state, self.parent = self._fields[0], self._field(4)
+
+    def _field(self, number: int) -> int:
+        return int(self._fields[number - 3])
+
+    @property
+    def has_called_exec(self) -> bool:
+        return not self._field(9) & _FORKED_WITHOUT_EXEC
+
+    @property
+    def user_seconds(self) -> tuple[float, float]:
+        """Its own, and those of the children that it has waited for."""
+        return self._field(14) * _TICK, self._field(16) * _TICK
+
+    @property
+    def system_seconds(self) -> tuple[float, float]:
+        return self._field(15) * _TICK, self._field(17) * _TICK
+
+    @property
+    def is_alive(self) -> bool:
+        """A process whose first thread has exited looks like a zombie, but has other threads."""
+        return self.state not in "ZX" or self._field(20) > 1
+
+    @property
+    def birth(self) -> int:
+        return self._field(22)
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._field(24) * _PAGE
+
+    def blocks(self, signal: int) -> bool:
+        return bool(self._field(32) >> signal - 1 & 1)
+
+    @property
+    def is_a_thread(self) -> bool:
+        return self._field(38) == -1  # It has no signal to send at its exit.
+
+
+def has_called_exec(pid: int) -> bool:
+    """False if that cannot be told."""
+    with contextlib.suppress(OSError):
+        return is_ours() and Stat(pid).has_called_exec
+    return False
 
 
 def check_alive(pid: int) -> None:
@@ -56,7 +107,7 @@ def parents() -> dict[int, int]:
     found = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(*GONE, PermissionError):
-            found[int(name)] = int(stat(int(name))[1])
+            found[int(name)] = Stat(name).parent
     return found
 
 
@@ -64,7 +115,7 @@ def stopped(pids: list[int]) -> list[int]:
     found = []
     for pid in pids:
         with contextlib.suppress(*GONE, PermissionError):
-            if stat(pid)[0] == "T":
+            if Stat(pid).state == "T":
                 found.append(pid)
     return found
 
@@ -74,19 +125,19 @@ def roots(members: list[int]) -> list[int]:
     found = []
     for pid in members:
         with contextlib.suppress(*GONE, PermissionError):
-            if int(stat(pid)[1]) not in members:
+            if Stat(pid).parent not in members:
                 found.append(pid)
     return found
 
 
 def usage(pid: int) -> ProcessUsage | None:
     try:
-        status, times = fields(f"/proc/{pid}/status"), stat(pid)
+        status, stat = fields(f"/proc/{pid}/status"), Stat(pid)
     except GONE:
         return None
     except PermissionError:
         return ProcessUsage(pid=pid)
-    cpu_seconds = (int(times[11]) + int(times[12])) / os.sysconf("SC_CLK_TCK")
+    cpu_seconds = stat.user_seconds[0] + stat.system_seconds[0]
     if "VmRSS" not in status:  # It is exiting, and has let go of its memory.
         return ProcessUsage(pid=pid, cpu_seconds=cpu_seconds)
     return ProcessUsage(
@@ -112,43 +163,3 @@ def memory_share(pid: int) -> tuple[int, int, int, int]:
                 )
                 return a, b, c, d
     return 0, 0, 0, 0
-
-
-Members = Callable[[], Iterable[int]]
-
-NICENESS = {"idle": 19, "low": 10, "normal": 0}
-_MOST_PASSES = 8
-
-
-def narrow(outer: frozenset[int] | None, own: frozenset[int] | None) -> frozenset[int] | None:
-    """A job's processors within those around it. With none in common, the outer ones win."""
-    return (outer & own or outer) if outer and own else outer or own
-
-
-def set_affinity(members: Members, processors: frozenset[int]) -> None:
-    for thread in _threads(members):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.sched_setaffinity(thread, processors)
-
-
-def change_niceness(members: Members, old: int | None, new: int | None) -> None:
-    """A thread that has made itself nicer stays so. None gets keener than the owner."""
-    old, new = (max(os.nice(0), -20 if value is None else value) for value in (old, new))
-    for thread in _threads(members):
-        with contextlib.suppress(ProcessLookupError):
-            if (now := os.getpriority(os.PRIO_PROCESS, thread)) < new or now == old != new:
-                os.setpriority(os.PRIO_PROCESS, thread, new)
-
-
-def _threads(members: Members) -> Iterator[int]:
-    """Each once, including those that are born meanwhile to one that has not been reached."""
-    seen: set[int] = set()
-    for _ in range(_MOST_PASSES):
-        new: set[int] = set()
-        for pid in members():
-            with contextlib.suppress(*GONE):
-                new.update(map(int, os.listdir(f"/proc/{pid}/task")))
-        if not (new := new - seen):
-            return
-        seen |= new
-        yield from new

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 import subprocess
 import sys
 
-assert sys.platform == "linux"
+assert sys.platform != "win32"
 
 from typing import Any
 
-from ..._runtime.locks import about_to_exec, no_fork
+from ..._runtime.locks import fork_gate, only_to_exec
 
 SHELL = "/bin/sh"
 
@@ -28,18 +27,23 @@ def has_shell_with(*tools: str) -> bool:
     )
 
 
-def run(args: list[str], env: dict[str, str], **options: Any) -> subprocess.CompletedProcess[bytes]:
+def run(
+    args: list[str], env: dict[str, str], *, check: bool = False, **options: Any
+) -> subprocess.CompletedProcess[bytes]:
     """Run a program that shares no stream, directory or terminal with the host."""
     options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | options
-    with no_fork:  # Another thread's fork would hold this one's pipes open.
-        about_to_exec.add(_thread.get_ident())  # gevent's Popen runs the fork hooks.
-        try:
-            return subprocess.run(
-                args,
-                cwd="/",
-                env={"PATH": _search_path(), **env},
-                start_new_session=True,  # Or it would die with the owner's process group.
-                **options,
-            )
-        finally:
-            about_to_exec.discard(_thread.get_ident())
+    # Until its exec, another thread's fork would copy its pipes and hold them open.
+    with fork_gate, only_to_exec():  # gevent's Popen runs the fork hooks.
+        process = subprocess.Popen(
+            args,
+            cwd="/",
+            env={"PATH": _search_path(), **env},
+            start_new_session=True,  # Or it would die with the owner's process group.
+            **options,
+        )
+    with process:
+        output = process.communicate()
+    done = subprocess.CompletedProcess(args, process.returncode, *output)
+    if check:
+        done.check_returncode()
+    return done

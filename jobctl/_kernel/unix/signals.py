@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
 
 assert sys.platform != "win32"
 
-from . import files
+from . import descriptors, files
+
+_SYS_PROCESS_MRELEASE = 448
+_libc = ctypes.CDLL(None)
 
 
 def check_signal(number: int) -> None:
@@ -23,3 +27,14 @@ def send_signal(pids: list[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             files.named(os.kill, pid, number)
+
+
+def release_memory(killed: list[int]) -> None:
+    """Free these processes' memory for them, where Linux can: from 5.15.
+
+    That is most of the work of dying. One of low priority may be given no time for it, and only
+    root could make it keener again.
+    """
+    for pid in killed:
+        with contextlib.suppress(OSError), contextlib.closing(descriptors.pidfd(pid)) as process:
+            _libc.syscall(_SYS_PROCESS_MRELEASE, process.fileno(), 0)

@@ -15,12 +15,12 @@ import functools
 import os
 import sys
 
-assert sys.platform == "linux"
+assert sys.platform != "win32"
 
-from ..._runtime.locks import after_fork, no_fork
-from ..cgroups.directory import Cgroup
+from ..._runtime.interpreter import bare_command
+from ..._runtime.locks import after_fork, fork_gate
 from ..common import unsupported
-from . import descriptors, files, owner, programs, spare_watchdog
+from . import descriptors, files, programs
 from .descriptors import Descriptor
 
 # It goes into the background so as not to be our child: os.wait() and tree killers pass it by.
@@ -40,6 +40,7 @@ kill_all() {
     done <"$1/cgroup.procs"
     echo THAWED >"$1/freezer.state"
     echo max >"$1/cpu.max" || echo -1 >"$1/cpu.cfs_quota_us"
+    echo 10000 >"$1/cpu.weight" || echo 262144 >"$1/cpu.shares"
     for inner in "$1"/*/; do
         [ -d "$inner" ] && kill_all "${inner%/}"
     done
@@ -56,12 +57,17 @@ kill_marked() {
         sleep 0.05
     done
 }
+turn_away() {
+    mv "$1" "$1~" && true <>"$1~"
+    rm -f "$1~"
+}
 watch() {
     read -r _
     while grep -q "$TABLE_NAME" "/proc/$1/maps"; do sleep 0.2; done
     while read -r verb inode group; do
         [ "$verb" = end ] && enter && kill_all .
         [ "$verb" = marked ] && kill_marked "$inode"
+        [ "$verb" = gate ] && turn_away "$inode"
     done <"$table"
     while read -r verb inode group; do
         case $verb in end) tries=100 ;; tidy) tries=5 ;; *) continue ;; esac
@@ -110,15 +116,15 @@ def _checked(call: str, result: int) -> int:
     return result
 
 
-def _command() -> tuple[list[str], dict[str, str]]:
-    if programs.has_shell_with("find", "grep", "rmdir", "sleep"):
-        return [programs.SHELL, "-c", _SCRIPT], {}
-    if interpreter := owner.interpreter():
-        return spare_watchdog.command(interpreter)
+def _command() -> list[str]:
+    if programs.has_shell_with("find", "grep", "mv", "rm", "rmdir", "sleep"):
+        return [programs.SHELL, "-c", _SCRIPT]
+    if command := bare_command(f"{__package__}.spare_watchdog"):
+        return command
     raise unsupported(
         "make a job",
         "there is no shell or Python to run the process that ends a job with its owner. "
-        "Install /bin/sh with find, grep, rmdir and sleep, as BusyBox has them.",
+        "Install /bin/sh with find, grep, mv, rm, rmdir and sleep, as BusyBox has them.",
     )
 
 
@@ -142,10 +148,9 @@ class _Watchdog:
             reader, self._pipe = descriptors.pipe()
             always.callback(reader.close)
             undo.callback(self._pipe.close)
-            command, env = _command()
             programs.run(
-                [*command, "jobctl-watchdog", str(os.getpid())],
-                env | {"TABLE_NAME": name},
+                [*_command(), "jobctl-watchdog", str(os.getpid())],
+                {"TABLE_NAME": name},
                 stdin=reader.number,
                 stdout=table.number,
                 check=True,
@@ -194,9 +199,14 @@ class Order:
     """What is to happen if this process dies."""
 
     @classmethod
-    def for_groups(cls, verb: str, groups: list[Cgroup]) -> Order:
-        """The verb is "end", or "tidy" to remove them only if they are empty."""
-        return cls("".join(f"{verb} {group.inode} {group.path}\n" for group in reversed(groups)))
+    def for_groups(cls, verb: str, groups: list[tuple[int, str]]) -> Order:
+        """Each group is an inode and a path. "end" ends them, and "tidy" removes empty ones."""
+        return cls("".join(f"{verb} {inode} {path}\n" for inode, path in reversed(groups)))
+
+    @classmethod
+    def for_gate(cls, path: str) -> Order:
+        """Turn away the command that is waiting at this FIFO."""
+        return cls(f"gate {path}\n")
 
     @classmethod
     def for_mark(cls, mark: int) -> Order:
@@ -206,18 +216,20 @@ class Order:
     def __init__(self, text: str) -> None:
         global _watchdog
         self.text = os.fsencode(text)
-        with no_fork:
-            if (old := _watchdog) and old.is_running() and old.add(self):
-                return
-            orders = [*(old.orders() if old else ()), self]
-            _watchdog = _Watchdog(4 * sum(len(order.text) for order in orders) + 2048)
-            for order in orders:
-                _watchdog.add(order)
-            if old:
-                old.dismiss()
+        while True:
+            with fork_gate:
+                if (old := _watchdog) and old.is_running() and old.add(self):
+                    return
+                size = sum(len(order.text) for order in (*(old.orders() if old else ()), self))
+            new = _Watchdog(4 * size + 2048)  # With no lock, so other threads may start one too.
+            with fork_gate:
+                is_adopted = _watchdog is old and all(map(new.add, old.orders() if old else ()))
+                _watchdog, unwanted = (new, old) if is_adopted else (_watchdog, new)
+            if unwanted:
+                unwanted.dismiss()
 
     def cancel(self) -> None:
-        with no_fork:
+        with fork_gate:
             if _watchdog:
                 _watchdog.remove(self)
 

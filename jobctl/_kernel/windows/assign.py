@@ -1,104 +1,222 @@
-"""Getting processes into a job: new ones before their first instruction, and running ones."""
+"""``assign`` and ``spawn``: getting running processes into a job, and new ones before they run."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
+from typing import Any
 
 assert sys.platform == "win32"
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
-
 from ..common import attempts, close_pipes, job_is_full, no_such_process
+from ..protocol import Group, Start
 from . import constants as c
 from . import graceful_stop, kernel32, processes
-from .limits import Controls
+from .limits import JobLimits
 from .quirks import launchers, programs
-
-
-class Group(Protocol):
-    handle: int
-    controls: Controls
-    has_grace: bool
-
-    def lineage(self) -> Sequence[Group]: ...
-    def keep_name_in(self, pids: list[int]) -> None: ...
-    def doubt_containment(self) -> None: ...
-
 
 _RIGHTS = c.PROCESS_SET_QUOTA | c.PROCESS_TERMINATE | c.SYNCHRONIZE
 _LEAVING_SECONDS = 1  # For processes that have ended, but still hold a place in the job.
-_error_mode_lock = threading.RLock()
+
+_PACKAGED = (
+    "the command is a packaged app, such as one from the Microsoft Store or Python's install "
+    "manager, and Windows may start its children outside the job. Run a program that is not "
+    "packaged, such as an installed python.exe by its full path."
+)
+_SILENT_BREAKAWAY = (
+    "the command looks like a launcher, such as a virtual environment's python.exe. "
+    "With allow_breakaway, Windows may start its program's children outside the job "
+    "without their asking. Run the program itself."
+)
+ENDS_WITH_LAUNCHER = (
+    "the detached job will still end when this program does. This process joined a job, as with "
+    "limit_self, while a launcher such as a virtual environment's python.exe was running it, and "
+    "what it has started since ends with that launcher. Start the command before limit_self."
+)
 
 
-def spawn(
-    group: Group,
-    args: Any,
-    options: dict[str, Any],
-    inspect: Callable[[subprocess.Popen[Any]], None],
-) -> subprocess.Popen[Any]:
-    """``inspect`` gets the command once it has joined, and before it can exit."""
-    flags = options.get("creationflags", 0)
-    if group.has_grace:  # Ctrl+Break can be aimed only at a process group.
-        flags |= c.CREATE_NEW_PROCESS_GROUP
-    # Made in two steps, so that a failure inside __init__ still leaves us the process to end.
-    process: subprocess.Popen[Any] = subprocess.Popen.__new__(subprocess.Popen)
-    try:
-        # The child inherits this mode. Without it, one that cannot load shows a dialog box.
-        with _error_mode_lock:
-            mode = kernel32.SetErrorMode(kernel32.GetErrorMode() | c.SEM_FAILCRITICALERRORS)
-            try:
+class Membership(JobLimits, Group):
+    _name: str | None
+    _has_grace = _allows_breakaway = _is_detached = _ends_with_launcher = False
+
+    def spawn(self, args: Any, options: dict[str, Any], start: Start) -> subprocess.Popen[Any]:
+        """Created suspended, assigned and resumed, since ``Popen`` cannot pass on a job."""
+        flags = options.get("creationflags", 0)
+        if any(job._has_grace for job in self.lineage()):
+            flags |= c.CREATE_NEW_PROCESS_GROUP  # Ctrl+Break can be aimed only at a process group.
+
+        def join() -> None:
+            handle = int(process._handle)  # type: ignore[attr-defined]
+            self._join(process.pid, handle, is_new=True)
+            if risk := self._risk_of(process.pid):
+                start.warn(risk)
+            if flags & c.CREATE_NEW_PROCESS_GROUP:
+                graceful_stop.mark_leader(process.pid, handle)
+            if not flags & c.CREATE_SUSPENDED:
+                kernel32.NtResumeProcess(handle)  # Popen has closed the thread's handle.
+
+        # Made in two steps, so that a failure inside __init__ still leaves us the process to end.
+        process: subprocess.Popen[Any] = subprocess.Popen.__new__(subprocess.Popen)
+        try:
+            with _no_error_dialogs():
                 suspended = {**options, "creationflags": flags | c.CREATE_SUSPENDED}
                 subprocess.Popen.__init__(process, args, **suspended)
-            finally:
-                kernel32.SetErrorMode(mode)
-        handle = int(process._handle)  # type: ignore[attr-defined]
-        _join(group, process.pid, handle, is_new=True)
-        inspect(process)
-        if flags & c.CREATE_NEW_PROCESS_GROUP:
-            graceful_stop.mark_leader(process.pid, handle)
-        if not flags & c.CREATE_SUSPENDED:
-            kernel32.NtResumeProcess(handle)  # Popen has closed the thread's handle.
-    except BaseException:
-        if hasattr(process, "_handle"):
-            process.kill()
-            process.wait()
-            close_pipes(process)
-        raise
-    return process
+            start.admit(process.pid, join)
+        except BaseException:
+            if hasattr(process, "_handle"):
+                process.kill()
+                process.wait()
+                close_pipes(process)
+            raise
+        return process
 
+    def _risk_of(self, pid: int) -> str | None:
+        """Note what cannot be promised for a new command."""
+        self._ends_with_launcher |= launchers.holds_our_children
+        if programs.is_packaged(pid):
+            self._doubt_containment()
+            return _PACKAGED
+        if self._allows_breakaway and processes.is_launcher(pid):
+            self._doubt_containment()
+            return _SILENT_BREAKAWAY
+        if self._is_detached and launchers.holds_our_children:
+            self.lacks |= {"detach"}
+            return ENDS_WITH_LAUNCHER
+        return None
 
-def assign(group: Group, pid: int, children: bool) -> list[OSError]:
-    refusals: list[OSError] = []
-    tried: set[int] = set()
+    def _doubt_containment(self) -> None:
+        for job in self.lineage():
+            job.lacks |= {"containment"}
 
-    def take(pids: list[int]) -> bool:
-        new = [child for child in pids if child not in tried]
-        tried.update(new)
-        moved = False
-        for child in new:
-            try:
-                with kernel32.closing(_open(child)) as handle:
-                    moved |= _join(group, child, handle)
-            except ProcessLookupError:
+    def assign(self, pid: int, children: bool) -> list[OSError]:
+        refusals: list[OSError] = []
+        tried: set[int] = set()
+
+        def take(pids: list[int]) -> bool:
+            new = [child for child in pids if child not in tried]
+            tried.update(new)
+            moved = False
+            for child in new:
+                try:
+                    with kernel32.closing(_open(child)) as handle:
+                        moved |= self._join(child, handle)
+                except ProcessLookupError:
+                    pass
+                except OSError as error:
+                    refusals.append(error)
+            return moved
+
+        with kernel32.closing(_open(pid)) as process:
+            # A launcher keeps its interpreter in a job of its own, and ours can nest in that one
+            # only if it has held nothing from outside. No other descendant may go first: our
+            # members end with any job that we nest in, and a shell must not end with the python
+            # that it runs.
+            if children:
+                take(processes.launched_by(pid))
+            self._join(pid, process)
+            while children and take(processes.descendants_of(pid)):  # Until none is born meanwhile.
                 pass
-            except OSError as error:
-                refusals.append(error)
-        return moved
+        return refusals
 
-    with kernel32.closing(_open(pid)) as process:
-        # A launcher keeps its interpreter in a job of its own, and ours can nest in that one only
-        # if it has held nothing from outside. No other descendant may go first: our members end
-        # with any job that we nest in, and a shell must not end with the python that it runs.
-        if children:
-            take(processes.launched_by(pid))
-        _join(group, pid, process)
-        while children and take(processes.descendants_of(pid)):  # Until none is born meanwhile.
-            pass
-    return refusals
+    def _join(self, pid: int, process: int, *, is_new: bool = False) -> bool:
+        """Returns whether the process was outside until now."""
+        if processes.is_in_job(process, self.handle):
+            return False
+        # Windows nests jobs in the order in which a process joins them: outermost first.
+        *enclosing, _ = self.lineage()
+        missing = [
+            *(job for job in enclosing if not processes.is_in_job(process, job.handle)),
+            self,
+        ]
+        for job in missing:
+            job.check_parent_is_reachable()
+            job._check_pid_limit()
+            if not is_new:
+                job.check_memory_fits(pid, process)
+        nests_in_launcher = pid == os.getpid() and launchers.is_innermost()
+        if nests_in_launcher:
+            launchers.look_past()  # Afterwards no child of ours can.
+        for job in missing:
+            job._enter(pid, process)
+            launchers.holds_our_children |= nests_in_launcher
+        if not is_new and programs.is_packaged(pid):
+            self._doubt_containment()
+        return True
+
+    def _check_pid_limit(self) -> None:
+        """Windows would refuse a process too many, and kill it as well."""
+        if (limit := self.max_pids()) is None:
+            return
+        for _ in attempts(_LEAVING_SECONDS):
+            if len(pids := kernel32.pids(self.handle)) < limit:
+                return
+            # The console host of a command that has just exited will soon follow it.
+            if sum(not programs.is_console_host(pid) for pid in pids) >= limit:
+                break
+        raise job_is_full(limit)
+
+    def _enter(self, pid: int, process: int) -> None:
+        self.prepare_for(process)
+        # "Access denied" is the answer for a process that is exiting, and for a conflict. It may
+        # also be that of a killed job, which looks empty until its last victim is torn down.
+        for _ in attempts(_LEAVING_SECONDS):
+            if self._try_to_enter(pid, process):
+                self.parent_is_fixed = True
+                if pid != os.getpid():
+                    self._keep_name_in([pid])
+                return
+            if processes.has_exited(process, 0.05):
+                raise no_such_process(pid)
+            if kernel32.pids(self.handle):
+                break
+        raise PermissionError(
+            None,
+            f"cannot assign process {pid}: nesting conflict. It is in another job, and this one "
+            "has held a process from outside that. Give it a job of its own",
+            None,
+            c.ERROR_ACCESS_DENIED,
+        )
+
+    def _try_to_enter(self, pid: int, process: int) -> bool:
+        try:
+            kernel32.AssignProcessToJobObject(self.handle, process)
+        except OSError as error:
+            if error.winerror == c.ERROR_ACCESS_DENIED:
+                return False
+            if error.winerror == c.ERROR_NOT_ENOUGH_QUOTA and (limit := self.max_pids()):
+                raise job_is_full(limit) from None  # A member took the last place meanwhile.
+            raise kernel32.error(f"AssignProcessToJobObject({pid})", error.winerror) from None
+        return True
+
+    def _keep_name_in(self, pids: list[int]) -> None:
+        """Leave a handle in each member of a detached job, since a name goes with the last one."""
+        if self._name is None or self.ends_with_last_handle():
+            return
+        for _, process in processes.members(self.handle, pids, c.PROCESS_DUP_HANDLE):
+            if process is not None:
+                processes.leave_handle(process, self.handle, c.JOB_OBJECT_QUERY)
+                self._notes.keep_in(process)
+
+
+_starts_lock = threading.Lock()
+_modes_before: list[int] = []  # One for each start that is under way.
+
+
+@contextlib.contextmanager
+def _no_error_dialogs() -> Iterator[None]:
+    """A child inherits this mode. Without it, one that cannot load shows a dialog box."""
+    with _starts_lock:
+        quiet = kernel32.GetErrorMode() | c.SEM_FAILCRITICALERRORS
+        _modes_before.append(kernel32.SetErrorMode(quiet))
+    try:
+        yield
+    finally:
+        with _starts_lock:  # The last to end puts back what the first one found.
+            kernel32.SetErrorMode(_modes_before.pop())
 
 
 def _open(pid: int) -> int:
@@ -111,74 +229,3 @@ def _open(pid: int) -> int:
         kernel32.CloseHandle(process)
         raise
     return process
-
-
-def _join(group: Group, pid: int, process: int, *, is_new: bool = False) -> bool:
-    """Returns whether the process was outside until now."""
-    if processes.is_in_job(process, group.handle):
-        return False
-    # Windows nests jobs in the order in which a process joins them: outermost first.
-    *enclosing, _ = group.lineage()
-    missing = [*(job for job in enclosing if not processes.is_in_job(process, job.handle)), group]
-    for job in missing:
-        job.controls.check_parent_is_reachable()
-        _check_pid_limit(job)
-        if not is_new:
-            job.controls.check_memory_fits(pid, process)
-    nests_in_launcher = pid == os.getpid() and launchers.is_innermost()
-    if nests_in_launcher:
-        launchers.look_past()  # Afterwards no child of ours can.
-    for job in missing:
-        _enter(job, pid, process)
-        launchers.holds_our_children |= nests_in_launcher
-    if not is_new and programs.is_packaged(pid):
-        group.doubt_containment()
-    return True
-
-
-def _check_pid_limit(group: Group) -> None:
-    """Windows would refuse a process too many, and kill it as well."""
-    if (limit := group.controls.max_pids()) is None:
-        return
-    for _ in attempts(_LEAVING_SECONDS):
-        if len(pids := kernel32.pids(group.handle)) < limit:
-            return
-        # The console host of a command that has just exited will soon follow it.
-        if sum(not programs.is_console_host(pid) for pid in pids) >= limit:
-            break
-    raise job_is_full(limit)
-
-
-def _enter(group: Group, pid: int, process: int) -> None:
-    group.controls.prepare_for(process)
-    # "Access denied" is the answer for a process that is exiting, and for a conflict. It may also
-    # be that of a job that was killed, which looks empty until its last victim is torn down.
-    for _ in attempts(_LEAVING_SECONDS):
-        if _try_to_enter(group, pid, process):
-            group.controls.parent_is_fixed = True
-            if pid != os.getpid():
-                group.keep_name_in([pid])
-            return
-        if processes.has_exited(process, 0.05):
-            raise no_such_process(pid)
-        if kernel32.pids(group.handle):
-            break
-    raise PermissionError(
-        None,
-        f"cannot assign process {pid}: nesting conflict. It is in another job, and this one "
-        "has held a process from outside that. Give it a job of its own",
-        None,
-        c.ERROR_ACCESS_DENIED,
-    )
-
-
-def _try_to_enter(group: Group, pid: int, process: int) -> bool:
-    try:
-        kernel32.AssignProcessToJobObject(group.handle, process)
-    except OSError as error:
-        if error.winerror == c.ERROR_ACCESS_DENIED:
-            return False
-        if error.winerror == c.ERROR_NOT_ENOUGH_QUOTA and (limit := group.controls.max_pids()):
-            raise job_is_full(limit) from None  # A member took the last place meanwhile.
-        raise kernel32.error(f"AssignProcessToJobObject({pid})", error.winerror) from None
-    return True

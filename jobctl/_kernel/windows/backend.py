@@ -12,8 +12,8 @@ from subprocess import Popen
 from typing import Any
 
 from ..._values.result import Reason
-from ..protocol import Assign
 from . import constants as c
+from .job_object import KILLED_EXIT_CODE
 from .job_object import create_group as create_group
 from .job_object import open_group as open_group
 from .names import list_names as list_names
@@ -22,8 +22,8 @@ from .pump import Pump
 from .system import capacity as capacity
 from .system import processor_count as processor_count
 
+KILLED = KILLED_EXIT_CODE
 MAX_MEMORY = ctypes.c_size_t(-1).value
-MAX_WORKERS = 61  # ProcessPoolExecutor refuses more.
 NAME_PREFIXES: tuple[str, ...] = ("Global\\", "Local\\")
 MEMORY_MEASURE = (
     "Windows counts committed memory, whether or not it has been touched. Importing numpy can "
@@ -51,12 +51,3 @@ def start_for_asyncio(
     from .overlapped import start_with_pipes
 
     return start_with_pipes(start, options)
-
-
-def start_worker(method: str, process: Any, assign: Assign) -> Any:
-    from multiprocessing import popen_spawn_win32
-
-    from ..._pools.windows_workers import spawn_worker
-
-    # With its children: after set_executable(), the worker may be a launcher's child.
-    return spawn_worker(popen_spawn_win32.Popen, process, lambda pid: assign(pid, children=True))

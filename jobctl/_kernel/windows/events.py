@@ -10,14 +10,14 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 assert sys.platform == "win32"
 
 from ..protocol import Report
 from . import constants as c
 from . import kernel32, processes, usage
-from .limits import Controls
 from .port import Message, port
 
 _COPY_SECONDS = 2  # Copies are posted together, but the port's reader may be held up between two.
@@ -51,13 +51,26 @@ def tightest(spare_bytes: Sequence[int | None]) -> int | None:
     return -min(limited)[1] if limited else None
 
 
-class Reporter:
+class Job(Protocol):
+    """What is needed of a ``JobObject``."""
+
+    handle: int
+    key: int
+
+    @property
+    def events(self) -> Events: ...
+    @property
+    def children(self) -> Iterable[Job]: ...
+    def lineage(self) -> Sequence[Job]: ...
+    def memory(self) -> int | None: ...
+    def max_pids(self) -> int | None: ...
+
+
+class Events:
     """Nested jobs share a lock, so one may change another's fields."""
 
-    def __init__(self, job: int, key: int, controls: Controls, parent: Reporter | None) -> None:
-        self._job, self._key, self._controls = job, key, controls
-        self._lineage: list[Reporter] = [*parent._lineage, self] if parent else [self]
-        self._children: list[Reporter] = []
+    def __init__(self, job: Job, parent: Events | None) -> None:
+        self._job = job
         self._refusals: Refusals = parent._refusals if parent else Refusals()
         self._inbox: deque[Message] = deque()
         self._ready: list[Report] = []
@@ -65,15 +78,10 @@ class Reporter:
         self.enclosing_ooms: tuple[int, int | None] = (0, None)
 
     def attach(self) -> None:
-        self._inbox, self._is_attached = port().attach(self._job, self._key), True
-        for parent in self._lineage[-2:-1]:
-            parent._children.append(self)
+        self._inbox, self._is_attached = port().attach(self._job.handle, self._job.key), True
 
     def close(self) -> None:
-        port().forget(self._key)
-        for parent in self._lineage[-2:-1]:
-            if self in parent._children:
-                parent._children.remove(self)
+        port().forget(self._job.key)
 
     def take(self) -> list[Report]:
         if count := len(self._inbox):
@@ -88,42 +96,42 @@ class Reporter:
             c.JOB_OBJECT_MSG_ABNORMAL_EXIT_PROCESS: "exited",
         }
         # Nested jobs report under our key too. A limit that we do not have must be one of theirs.
-        if self._controls.max_pids() is not None:
+        if self._job.max_pids() is not None:
             kinds[c.JOB_OBJECT_MSG_ACTIVE_PROCESS_LIMIT] = "pid_limit"
         for _ in range(count):
             message, pid, arrived = self._inbox[0]  # It stays there if a query fails.
             if message == c.JOB_OBJECT_MSG_JOB_MEMORY_LIMIT:
-                if not self._refusals.is_copy(self._key, pid, arrived):
+                if not self._refusals.is_copy(self._job.key, pid, arrived):
                     self._blame(pid)
-                    self._refusals.add(self._key, pid, arrived)
+                    self._refusals.add(self._job.key, pid, arrived)
             elif message in kinds:
                 self._ready.append((kinds[message], pid or None))
             self._inbox.popleft()
 
     def _blame(self, pid: int) -> None:
-        jobs = self._innermost(pid)._lineage
-        limits = [job._controls.memory() for job in jobs]
+        jobs = self._innermost(pid).lineage()
+        limits = [job.memory() for job in jobs]
         spare_bytes = limits
         if sum(limit is not None for limit in limits) > 1:
             spare_bytes = [
-                limit and limit - (usage.commit(job._job) or 0)
+                limit and limit - (usage.commit(job.handle) or 0)
                 for job, limit in zip(jobs, limits, strict=True)
             ]
         if (index := tightest(spare_bytes)) is None:
             return
         for job in jobs[index + 1 :]:
-            job.enclosing_ooms = (job.enclosing_ooms[0] + 1, limits[index])
-        if (blamed := jobs[index])._is_attached:
+            job.events.enclosing_ooms = (job.events.enclosing_ooms[0] + 1, limits[index])
+        if (blamed := jobs[index].events)._is_attached:
             blamed._ready.append(("memory_limit", pid or None))
             if blamed is not self:
                 with contextlib.suppress(OSError):  # Its next message will do instead.
-                    port().wake_for(blamed._key)
+                    port().wake_for(blamed._job.key)
 
-    def _innermost(self, pid: int) -> Reporter:
-        for child in self._children:
-            if child._holds(pid):
-                return child._innermost(pid)
-        return self
+    def _innermost(self, pid: int) -> Job:
+        for child in self._job.children:
+            if child.events._holds(pid):
+                return child.events._innermost(pid)
+        return self._job
 
     def _holds(self, pid: int) -> bool:
         # A process that was refused memory has often exited by now.
@@ -132,6 +140,6 @@ class Reporter:
             return True
         try:
             with kernel32.closing(processes.open_process(pid, 0)) as process:
-                return processes.is_in_job(process, self._job)
+                return processes.is_in_job(process, self._job.handle)
         except (ProcessLookupError, PermissionError):
             return False

@@ -1,4 +1,4 @@
-"""A job's limits: compute the whole wanted state, write it, read it back."""
+"""``set_memory_limit`` and the other limits: compute all of them, write them, read them back."""
 
 from __future__ import annotations
 
@@ -6,164 +6,42 @@ import contextlib
 import errno
 import sys
 from collections.abc import Callable
-from ctypes import byref, c_size_t
+from ctypes import byref, c_size_t, sizeof
 
 assert sys.platform == "win32"
 
 from ..._values.errors import UnsupportedError
 from ..common import format_bytes, memory_is_held, unsupported
 from . import constants as c
-from . import kernel32, processes, rates, system, usage
+from . import kernel32, processes, usage
 from . import structs as s
-from .quirks import launchers
-from .shared_state import Notes
+from .cpu_rate import DROPPED, CpuRate
 
 _PAGE = 4096
-_CAP = c.JOB_OBJECT_CPU_RATE_CONTROL_ENABLE | c.JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP
-_WEIGHT = c.JOB_OBJECT_CPU_RATE_CONTROL_ENABLE | c.JOB_OBJECT_CPU_RATE_CONTROL_WEIGHT_BASED
-_DROPPED = "Windows accepted the setting but did not keep it. It needs Windows 10 or later."
+
 
 _Extended = s.JOBOBJECT_EXTENDED_LIMIT_INFORMATION
-_Rate = s.JOBOBJECT_CPU_RATE_CONTROL_INFORMATION
 
 
-class Controls:
-    def __init__(self, job: int, notes: Notes, parent: Controls | None, *, is_new: bool) -> None:
-        self._job, self._notes, self._parent = job, notes, parent
-        self.owns = False
-        self.parent_is_fixed = not is_new  # Its first member fixes which job it nests in.
-        self._may_lie_past_launcher = False
-        if parent:
-            self._guessed_parent_nanocores = parent._allowance()
-            notes.is_nested = True
-        elif processes.is_in_job(kernel32.CURRENT_PROCESS, job):
-            self._guessed_parent_nanocores = (
-                system.machine_cpu()
-            )  # The job around it cannot be seen from here.
-        else:
-            if notes.is_shared and not notes.parent_nanocores:  # Other handles rely on the note.
-                launchers.look_past()
-            self._may_lie_past_launcher = is_new and launchers.is_innermost()
-            self._guessed_parent_nanocores = system.enclosing_cpu()
-        if is_new:
-            notes.parent_nanocores = self._guessed_parent_nanocores
-
-    @property
-    def _parent_nanocores(self) -> int:
-        """The nanocores that the job's rate is a share of."""
-        return self._notes.parent_nanocores or self._guessed_parent_nanocores
-
-    def _allowance(self) -> int:
-        self.follow_parent()
-        return rates.allowance(system.capped_rate(self._job), self._parent_nanocores)
-
-    def follow_parent(self) -> None:
-        """Rescale the rate to the same number of cores, since a cap around it may have changed."""
-        if self._parent:
-            self._rescale(self._parent._allowance())
-
-    def prepare_for(self, process: int) -> None:
-        """The first process decides this job's parent. Rescale the rate to the same cores."""
-        if self._parent:
-            self.follow_parent()
-        elif not self.parent_is_fixed:
-            # Windows does not say which job a process is in, so any is taken for ours.
-            is_in_a_job = processes.is_in_job(process, None)
-            self._may_lie_past_launcher &= is_in_a_job
-            self._rescale(system.enclosing_cpu() if is_in_a_job else system.machine_cpu())
-
-    def _look_past_launcher(self) -> None:
-        """This can take a process, so it is put off until a cap needs it."""
-        if self._parent:
-            self._parent._look_past_launcher()
-        elif self._may_lie_past_launcher and launchers.is_innermost():
-            launchers.look_past()
-            self._rescale(system.enclosing_cpu())
-
-    def check_parent_is_reachable(self) -> None:
-        """A first member that skipped the parent would take the job out of it for good."""
-        if self._parent or not self._notes.is_nested:
-            return
-        accounting = kernel32.query(self._job, s.JOBOBJECT_BASIC_ACCOUNTING_INFORMATION)
-        if not accounting.TotalProcesses:
-            raise unsupported(
-                "add a process",
-                "Windows nests a job in its parent when it gets its first member. "
-                "Start that one through the Job that made it.",
-            )
-
-    def _rescale(self, whole: int) -> None:
-        if whole != self._parent_nanocores:
-            if rate := system.capped_rate(self._job):
-                rate = rates.rescaled(
-                    rate, self._notes.wanted_nanocores, self._parent_nanocores, whole
-                )
-                self._set_rate("cap CPU", _CAP, rate)
-            self._notes.parent_nanocores = whole
-
-    def cpu(self) -> int | None:
-        rate = system.capped_rate(self._job)
-        return None if rate is None else rates.nanocores(rate, self._parent_nanocores)
-
-    def set_cpu(self, nanocores: int | None) -> None:
-        if nanocores is not None:
-            self._look_past_launcher()
-        self.follow_parent()
-        if nanocores is not None:
-            self._set_rate("cap CPU", _CAP, rates.cpu_rate(nanocores, self._parent_nanocores))
-        elif system.capped_rate(self._job) is not None:  # Clearing what was never set is an error.
-            self._set_rate("lift the CPU cap", 0, 0)
-        self._notes.wanted_nanocores = nanocores or 0
+class JobLimits(CpuRate):
+    owns = False
 
     def enclosing_limits(self) -> tuple[int | None, int | None]:
-        if self._parent is None:
+        if self.parent is None:
             return None, None
-        cpu, memory = self._parent.enclosing_limits()
-        return _least(cpu, self._parent.cpu()), _least(memory, self._parent.memory())
-
-    def set_cpu_weight(self, nanocores: int) -> None:
-        if system.capped_rate(self._job) is not None:
-            raise unsupported("weigh CPU", "Windows gives a job a cap or a weight, not both.")
-        self._set_rate("weigh CPU", _WEIGHT, rates.cpu_weight(nanocores))
-
-    def _set_rate(self, action: str, flags: int, value: int) -> None:
-        before = kernel32.query_if_known(self._job, _Rate)
-        if before is None:
-            raise unsupported(
-                action, "this system has no CPU rate control. It needs Windows 10 or later."
-            )
-        try:
-            kernel32.write(self._job, _Rate(flags, value))
-        except OSError as error:
-            if error.winerror != c.ERROR_NOT_SUPPORTED:
-                raise
-            raise UnsupportedError(
-                None,
-                f"cannot {action}: Windows refused rate control (error {error.winerror}). "
-                "Fair Share CPU Scheduling is probably on. Turn it off in Group Policy.",
-                None,
-                error.winerror,
-            ) from error
-        after = None
-        try:
-            after = kernel32.query(self._job, _Rate)
-            if after.ControlFlags != flags or (flags and after.CpuRate != value):
-                raise unsupported(action, _DROPPED)
-        except OSError:
-            if after is None or bytes(after) != bytes(before):
-                kernel32.write(self._job, before)
-            raise
+        cpu, memory = self.parent.enclosing_limits()
+        return _least(cpu, self.parent.cpu()), _least(memory, self.parent.memory())
 
     def memory(self) -> int | None:
-        return _memory(kernel32.query(self._job, _Extended))
+        return _memory(kernel32.query(self.handle, _Extended))
 
-    def set_memory(self, size: int | None) -> None:
-        before = kernel32.query(self._job, _Extended)
+    def set_memory_limit(self, size: int | None) -> None:
+        before = kernel32.query(self.handle, _Extended)
         if size is not None:
             size -= size % _PAGE
             # Windows would accept it and fail the next allocation, which ends the tree.
             lowering = size < (_memory(before) or size + 1)
-            if lowering and size < (usage.commit(self._job) or 0):
+            if lowering and size < (usage.commit(self.handle) or 0):
                 raise memory_is_held(size)
         wanted = _with_flag(before, c.JOB_OBJECT_LIMIT_JOB_MEMORY, size is not None)
         wanted.JobMemoryLimit = size or 0
@@ -184,7 +62,7 @@ class Controls:
         if (limit := self.memory()) is None:
             return
         held = usage.commit_of(process) or 0
-        if held + (usage.commit(self._job) or 0) > limit:
+        if held + (usage.commit(self.handle) or 0) > limit:
             raise OSError(
                 errno.EBUSY,
                 f"cannot assign process {pid}: it holds {format_bytes(held)}, and the job's "
@@ -195,40 +73,40 @@ class Controls:
         return False
 
     def max_pids(self) -> int | None:
-        return _max_pids(kernel32.query(self._job, _Extended))
+        return _max_pids(kernel32.query(self.handle, _Extended))
 
     def set_max_pids(self, count: int | None) -> None:
-        before = kernel32.query(self._job, _Extended)
+        before = kernel32.query(self.handle, _Extended)
         wanted = _with_flag(before, c.JOB_OBJECT_LIMIT_ACTIVE_PROCESS, count is not None)
         wanted.BasicLimitInformation.ActiveProcessLimit = count or 0
         self._replace("cap processes", before, wanted)
 
     def affinity(self) -> frozenset[int] | None:
-        return processors_in(_mask(kernel32.query(self._job, _Extended))) or None
+        return processors_in(_mask(kernel32.query(self.handle, _Extended))) or None
 
     def usable_processors(self) -> frozenset[int]:
-        if self._parent:
-            return self._parent.affinity() or self._parent.usable_processors()
-        return callers_processors(self._job)
+        if self.parent:
+            return self.parent.affinity() or self.parent.usable_processors()
+        return callers_processors(self.handle)
 
     def set_affinity(self, processors: frozenset[int] | None) -> None:
-        if processors and self._parent:  # Windows does not document a mask that only overlaps.
+        if processors and self.parent:  # Windows does not document a mask that only overlaps.
             usable = self.usable_processors()
             processors = processors & usable or usable
-        before = kernel32.query(self._job, _Extended)
+        before = kernel32.query(self.handle, _Extended)
         wanted = _with_flag(before, c.JOB_OBJECT_LIMIT_AFFINITY, bool(processors))
         wanted.BasicLimitInformation.Affinity = mask_of(processors) if processors else 0
         self._replace("set affinity", before, wanted)
         if _mask(before) and not processors and kernel32.GetActiveProcessorGroupCount() == 1:
             mask = mask_of(self.usable_processors())
-            give_members(self._job, kernel32.SetProcessAffinityMask, mask)
+            give_members(self.handle, kernel32.SetProcessAffinityMask, mask)
 
     def priority(self) -> str | None:
         names = {number: name for name, number in PRIORITY_CLASSES.items()}
-        return names.get(_priority_class(kernel32.query(self._job, _Extended)))
+        return names.get(_priority_class(kernel32.query(self.handle, _Extended)))
 
     def set_priority(self, priority: str | None) -> None:
-        before = kernel32.query(self._job, _Extended)
+        before = kernel32.query(self.handle, _Extended)
         wanted = _with_flag(before, c.JOB_OBJECT_LIMIT_PRIORITY_CLASS, priority is not None)
         number = PRIORITY_CLASSES[priority] if priority else 0
         wanted.BasicLimitInformation.PriorityClass = number
@@ -245,43 +123,43 @@ class Controls:
                 error.winerror,
             ) from error
         if _priority_class(before) and priority is None:
-            number = inherited_priority_class(self._job)
-            give_members(self._job, kernel32.SetPriorityClass, number)
+            number = inherited_priority_class(self.handle)
+            give_members(self.handle, kernel32.SetPriorityClass, number)
 
     def allow_breakaway(self) -> None:
-        before = kernel32.query(self._job, _Extended)
+        before = kernel32.query(self.handle, _Extended)
         wanted = _with_flag(before, c.JOB_OBJECT_LIMIT_BREAKAWAY_OK, True)
         self._replace("allow breakaway", before, wanted)
 
     def set_soft_memory(self, size: int) -> None:
         size = max(size - size % _PAGE, _PAGE)
-        info = kernel32.query_if_known(self._job, s.JOBOBJECT_NOTIFICATION_LIMIT_INFORMATION)
+        info = kernel32.query_if_known(self.handle, s.JOBOBJECT_NOTIFICATION_LIMIT_INFORMATION)
         if info is not None:
             info.LimitFlags |= c.JOB_OBJECT_LIMIT_JOB_MEMORY
             info.JobMemoryLimit = size
-            kernel32.write(self._job, info)
-        if usage.soft_limit(self._job) != size:
-            raise unsupported("set a soft memory limit", _DROPPED)
+            kernel32.write(self.handle, info)
+        if usage.soft_limit(self.handle) != size:
+            raise unsupported("set a soft memory limit", DROPPED)
 
     def set_oom_kill(self, whole_tree: bool) -> None:
         """Windows kills nothing at the limit: the owner does, when the port tells it."""
 
     def ends_with_last_handle(self) -> bool:
-        flags = kernel32.query(self._job, _Extended).BasicLimitInformation.LimitFlags
+        flags = kernel32.query(self.handle, _Extended).BasicLimitInformation.LimitFlags
         return self.owns or bool(flags & c.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE)
 
     def set_ownership(self, owns: bool) -> None:
         # A crash dialog would keep an unattended tree alive for ever.
         flags = c.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE | c.JOB_OBJECT_LIMIT_DIE_ON_UNHANDLED_EXCEPTION
-        self._write(_with_flag(kernel32.query(self._job, _Extended), flags, owns), owns)
+        self._write(_with_flag(kernel32.query(self.handle, _Extended), flags, owns), owns)
         self.owns = owns
 
     def _replace(self, action: str, before: _Extended, wanted: _Extended) -> None:
         self._write(wanted, self.owns)
         try:
-            after = kernel32.query(self._job, _Extended)
+            after = kernel32.query(self.handle, _Extended)
             if _settings(after) != _settings(wanted):
-                raise unsupported(action, _DROPPED)
+                raise unsupported(action, DROPPED)
         except OSError:
             self._write(before, self.owns)
             raise
@@ -294,7 +172,9 @@ class Controls:
             basic.LimitFlags &= ~c.JOB_OBJECT_LIMIT_JOB_TIME
             basic.LimitFlags |= c.JOB_OBJECT_LIMIT_PRESERVE_JOB_TIME
         try:
-            kernel32.write(self._job, info)
+            kernel32.SetInformationJobObject(
+                self.handle, c.JobObjectExtendedLimitInformation, byref(info), sizeof(info)
+            )
         except OSError as error:
             has_mask = basic.LimitFlags & c.JOB_OBJECT_LIMIT_AFFINITY
             is_invalid = error.winerror == c.ERROR_INVALID_PARAMETER
@@ -303,13 +183,15 @@ class Controls:
 
     def _write_with_group_affinity(self, info: _Extended) -> bool:
         """Once another program has set affinity by group, Windows may refuse the plain flag."""
-        now = kernel32.query(self._job, _Extended)
+        now = kernel32.query(self.handle, _Extended)
         if not now.BasicLimitInformation.LimitFlags & c.JOB_OBJECT_LIMIT_AFFINITY:
             return False
         is_same = _mask(info) == _mask(now)
-        groups = kernel32.group_affinity(self._job) if is_same else [s.GROUP_AFFINITY(_mask(info))]
-        kernel32.write(self._job, _with_flag(info, c.JOB_OBJECT_LIMIT_AFFINITY, False))
-        kernel32.write_group_affinity(self._job, groups)  # The first write may have lifted it.
+        groups = (
+            kernel32.group_affinity(self.handle) if is_same else [s.GROUP_AFFINITY(_mask(info))]
+        )
+        kernel32.write(self.handle, _with_flag(info, c.JOB_OBJECT_LIMIT_AFFINITY, False))
+        kernel32.write_group_affinity(self.handle, groups)  # The first write may have lifted it.
         return True
 
 

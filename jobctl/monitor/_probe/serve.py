@@ -11,7 +11,7 @@ from .rows import Row, Rows
 MORE, LAST = b"m", b"l"
 
 
-def serve(host: int, interval: float) -> None:
+def main(host: int, interval: float) -> None:
     """Ends at the last request, or with the host."""
     # As an orphan, it is none of the host's children, whether the host counts or waits for them.
     if sys.platform != "win32" and os.fork():

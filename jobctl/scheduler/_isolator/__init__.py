@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ... import Job, Quantity, Resources, host_capacity
-from .._amounts import Amount
+from ..._values.quantity import Amount
 
 
 class Isolator:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping
 
 from ... import Job, Quantity, Resources, UnsupportedError
-from .._amounts import Amount
+from ..._values.quantity import Amount
 from . import Isolator, nvml
 
 GPU = "nvidia.com/gpu"

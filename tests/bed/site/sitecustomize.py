@@ -38,7 +38,7 @@ class WithoutCgroups:
             if os.environ.get("JOBCTL_TEST_PROC"):
                 module.__builtins__ = vars(builtins) | {"__import__": import_for_jobctl}
             load(module)
-            if name == "jobctl._api.job" and not os.environ.get("JOBCTL_TEST_STRICT"):
+            if name == "jobctl._core.job" and not os.environ.get("JOBCTL_TEST_STRICT"):
                 make = module.Job.__init__
                 module.Job.__init__ = lambda job, **given: make(
                     job, **given | {"best_effort": True}

@@ -15,6 +15,7 @@ from ctypes import sizeof
 
 assert sys.platform == "win32"
 
+from ...._runtime.interpreter import bare_command
 from .. import constants as c
 from .. import kernel32, processes
 from .. import structs as s
@@ -25,18 +26,6 @@ _Rate = s.JOBOBJECT_CPU_RATE_CONTROL_INFORMATION
 _FLAGS = c.JOB_OBJECT_LIMIT_SILENT_BREAKAWAY_OK | c.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
 _FRESH_SECONDS = 1
 _PROBE_SECONDS = 10
-_QUERIES = (
-    (c.JobObjectCpuRateControlInformation, sizeof(_Rate)),
-    (c.JobObjectExtendedLimitInformation, sizeof(_Extended)),
-)
-# A query that fails leaves zeros, which mean no limit.
-_PROBE = f"""
-import ctypes
-for info_class, size in {_QUERIES}:
-    info = ctypes.create_string_buffer(size)
-    ctypes.windll.kernel32.QueryInformationJobObject(None, info_class, info, size, None)
-    print(info.raw.hex())
-"""
 
 # The limits of the job around the launcher's, as they were last seen.
 outer_rate, outer_limits = _Rate(), _Extended()
@@ -58,13 +47,16 @@ def look_past() -> None:
     global outer_rate, outer_limits, _fresh_until
     if time.monotonic() < _fresh_until or not is_innermost() or not _may_be_in_a_job():
         return
-    python = getattr(sys, "_base_executable", None) or ""
-    if hasattr(sys, "frozen") or not os.path.basename(python).lower().startswith("python"):
-        return  # It would start the host application again.
+    queries = (
+        (c.JobObjectCpuRateControlInformation, sizeof(_Rate)),
+        (c.JobObjectExtendedLimitInformation, sizeof(_Extended)),
+    )
+    if (command := bare_command(f"{__package__}.job_probe", *queries)) is None:
+        return
     # Without an answer a cap can come out too low, but never too high.
     with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
         answer = subprocess.check_output(
-            [python, "-I", "-S", "-c", _PROBE],
+            command,
             stdin=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             creationflags=subprocess.DETACHED_PROCESS,  # So that it brings no conhost.exe.

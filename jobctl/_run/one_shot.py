@@ -1,16 +1,17 @@
 """Running one command, or one function, in a job of its own."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
 
 from .._core import options as t
-from .._run.run import Run, without_awaiting
+from .._core.job import Job
 from .._runtime.steps import shielded
 from .._values.quantity import Amount
 from .._values.records import Priority
 from .._values.resources import Resources
 from .._values.result import CallResult, RunResult
-from .job import Job
+from .run import Run, without_awaiting
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -136,7 +137,8 @@ async def run_async(args: t.Command, **options: Any) -> RunResult:
     """
     from .._core import aio
 
-    command, for_job = _divide(args, options)
+    for_job, for_run = _divide(options)
+    command = Run(args, **for_run)
     return await aio.in_step(lambda: _run_in_a_new_job(command, for_job))
 
 
@@ -162,9 +164,12 @@ def call(
 
         model = jobctl.call(train, data, memory="2Gi", timeout=60).value
     """
-    from .._run import call
+    from . import call as calling
 
-    return call.call(function, args, dict(options), lambda command, given: run(command, **given))
+    for_job, for_run = _divide(dict(options))
+    return calling.call(
+        function, args, for_run, lambda command, given: run(command, **for_job, **given), for_job
+    )
 
 
 async def call_async(
@@ -186,19 +191,21 @@ async def call_async(
         result = await jobctl.call_async(train, data, memory="2Gi")
     """
     from .._core import aio
-    from .._run import call
+    from . import call as calling
 
     def run_here(command: t.Command, given: dict[str, Any]) -> RunResult:
-        return _run_in_a_new_job(*_divide(command, given))
+        return _run_in_a_new_job(Run(command, **given), for_job)
 
-    return await aio.in_step(lambda: call.call(function, args, dict(options), run_here))
+    for_job, for_run = _divide(dict(options))
+    return await aio.in_step(lambda: calling.call(function, args, for_run, run_here, for_job))
 
 
-def _divide(args: t.Command, options: dict[str, Any]) -> tuple[Run, dict[str, Any]]:
-    for_job = {key: options.pop(key) for key in run.__kwdefaults__ or () if key in options}
-    return Run(args, **options), for_job
+def _divide(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those for the job, and the rest."""
+    return {key: options.pop(key) for key in JobOptions.__annotations__ if key in options}, options
 
 
 def _run_in_a_new_job(command: Run, for_job: dict[str, Any]) -> RunResult:
-    with Job(**for_job) as job:
+    job = Job(**for_job)
+    with contextlib.closing(job._state):
         return job._execute(command)

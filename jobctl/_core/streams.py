@@ -7,10 +7,10 @@ from asyncio.subprocess import Process, SubprocessStreamProtocol
 from collections.abc import Callable
 from typing import Any
 
-from .._core.aio import from_any_thread, in_step
 from .._kernel import system
 from .._kernel.common import close_pipes
 from .._runtime.steps import in_caller
+from .aio import from_any_thread, in_step
 
 _STREAM_LIMIT = 2**16  # asyncio's.
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 
-from .._core import arguments
 from .._kernel import system
 from .._kernel.common import CORE, unsupported
 from .._runtime.steps import shielded
 from .._values.errors import UnsupportedError
 from .._values.quantity import Quantity, from_nanos
 from .._values.records import Capability
+from . import arguments
 from .job import Job
 
 
@@ -80,7 +81,8 @@ def _try_each() -> Mapping[str, Capability]:
     found = {}
     for name, trial in _TRIALS.items():
         try:
-            with Job() as job:
+            job = Job()
+            with contextlib.closing(job._state):
                 trial(job)
         except OSError as error:
             cause = error._cause if isinstance(error, UnsupportedError) else None

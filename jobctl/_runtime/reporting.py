@@ -1,14 +1,12 @@
-"""Living among other people's code: warnings, and the interpreter's exit."""
-
-from __future__ import annotations
+"""Telling the host program: of a limit that does not hold, of a thread's error, and at its exit."""
 
 import sys
 import threading
 import warnings
 from types import FrameType
 
-from .._runtime.steps import in_caller
 from .._values.errors import UnenforcedLimitWarning
+from .steps import in_caller
 
 exiting = threading.Event()
 
@@ -35,3 +33,12 @@ def warn_unenforced(message: str) -> None:
         warnings.warn(message, UnenforcedLimitWarning, stacklevel=level)
 
     in_caller(warn)
+
+
+def report_error(error: Exception) -> None:
+    """Show an error as if this thread had died of it, for a thread that has to go on."""
+    failure = threading.ExceptHookArgs((type(error), error, error.__traceback__, None))
+    try:
+        threading.excepthook(failure)
+    except Exception:  # The hook is the host's.
+        threading.__excepthook__(failure)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import sys
 import warnings
 import weakref
@@ -11,23 +9,21 @@ from collections.abc import Callable, Iterable, Mapping
 from subprocess import Popen
 from typing import Any, NoReturn, Self, Unpack, overload
 
-from .._core import arguments, waiting
-from .._core import options as t
-from .._core.guards import exiting, stop_if_exiting, warn_unenforced
-from .._core.limits import Limiter, limits_of
-from .._core.settings import Role, Settings
-from .._core.state import JobState, RunSlot
 from .._kernel import Meter
+from .._kernel.protocol import Settings
 from .._run.run import Run, without_awaiting
-from .._runtime.locks import after_fork, no_fork
-from .._runtime.steps import shielded
+from .._runtime.locks import after_fork
+from .._runtime.reporting import stop_if_exiting, warn_unenforced
+from .._runtime.steps import shielded, shielded_or_later
 from .._values.quantity import Amount
 from .._values.records import IoUsage, Limits, Mechanism, MemoryUsage, Priority, ProcessUsage
 from .._values.resources import Resources
 from .._values.result import RunResult
-from . import slow_types
+from . import arguments, slow_types, waiting
+from . import options as t
+from .limits import Limiter, limits_of
+from .state import JobState, Role
 
-_open: weakref.WeakSet[Job] = weakref.WeakSet()
 _kept_alive: set[Job] = set()  # A job around the caller lasts until it is closed.
 
 
@@ -91,9 +87,7 @@ class Job(Meter):
         if on_oom not in ("kill", "continue"):
             raise ValueError(f"on_oom must be 'kill' or 'continue', not {on_oom!r}")
         processors, rank = arguments.affinity(affinity), arguments.priority(priority)
-        if not isinstance(parent, Job | None):
-            raise TypeError(f"parent must be a Job, not {parent!r}")
-        self._parent = parent  # Or it could be collected, and would close this job.
+        self._parent = open_parent(parent)  # Or it could be collected, and would close this job.
         settings = Settings(
             name=name,
             grace=arguments.grace(grace),
@@ -105,9 +99,9 @@ class Job(Meter):
 
         def apply(limiter: Limiter) -> None:
             if nanocores:
-                limiter.set_cpu(nanocores)
+                limiter.set_cpu_rate(nanocores)
             if size:
-                limiter.set_memory(size)
+                limiter.set_memory_limit(size)
             if max_pids:
                 limiter.set_max_pids(max_pids)
             if resources is not None:
@@ -124,7 +118,8 @@ class Job(Meter):
         try:
             shielded(make)
         except BaseException:
-            self.close()
+            if hasattr(self, "_state"):
+                self._state.close()
             raise
 
     @classmethod
@@ -143,15 +138,11 @@ class Job(Meter):
         self._state, state.before_release = state, weakref.WeakMethod(self._disconnect)
         self._connect_meter(state.meter_source)
         self._closed = False
-        with no_fork:
-            _open.add(self)
 
     def _disconnect(self) -> None:
         self._closed = True  # Before the handle goes: the meter looks at it without the lock.
         self._connect_meter(None)
         _kept_alive.discard(self)
-        with no_fork:
-            _open.discard(self)
 
     def _check_open(self) -> None:
         self._state.check_open()
@@ -160,7 +151,7 @@ class Job(Meter):
         self._state.repair()
 
     def _execute(self, run: Run) -> RunResult:
-        return run.execute(RunSlot(self._state, lambda: self.query_accounting().cpu_seconds))
+        return run.execute(self._state, lambda: self.query_accounting().cpu_seconds)
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -189,7 +180,7 @@ class Job(Meter):
         if self._state.is_from_before_a_fork():
             return
         description, role = repr(self), self._state.role
-        self.close()
+        self._state.close_later()
         if role is Role.OWNER:
             warnings.warn(f"unclosed {description}", ResourceWarning, stacklevel=2, source=self)
 
@@ -232,7 +223,7 @@ class Job(Meter):
         Raises ``UnsupportedError`` if it cannot be enforced. Example: ``job.set_cpu_rate("250m")``.
         """
         nanocores = arguments.nanocores(cpu)
-        self._state.limit(lambda limiter: limiter.set_cpu(nanocores))
+        self._state.limit(lambda limiter: limiter.set_cpu_rate(nanocores))
 
     def set_memory_limit(self, memory: Amount | None) -> None:
         """Limit the tree to ``memory`` bytes, or lift the limit with ``None``.
@@ -241,7 +232,7 @@ class Job(Meter):
         cannot be enforced. Example: ``job.set_memory_limit("512Mi")``.
         """
         size = arguments.memory_bytes(memory)
-        self._state.limit(lambda limiter: limiter.set_memory(size))
+        self._state.limit(lambda limiter: limiter.set_memory_limit(size))
 
     def set_pid_limit(self, count: int | None) -> None:
         """Allow ``count`` processes on Windows, or threads on Linux. ``None`` lifts the limit.
@@ -325,9 +316,10 @@ class Job(Meter):
 
         Example: ``job.popen(["make"], stdout=subprocess.PIPE)``.
         """
-        process = self._state.spawn(args, options)
+        process, risks = self._state.spawn(args, options)
         vars(process)["_jobctl_job"] = self  # Or the job would be collected under it.
-        self._state.warn_of_escape(process)
+        for risk in risks:
+            warn_unenforced(risk)
         return process
 
     async def create_subprocess_exec(
@@ -422,7 +414,7 @@ class Job(Meter):
         ``on_output`` is called on the loop, and may be async.
         Example: ``await job.run_async(cmd)``.
         """
-        from .._core import aio
+        from . import aio
 
         run = Run(args, **options)
         return await aio.in_step(lambda: self._execute(run))
@@ -466,7 +458,7 @@ class Job(Meter):
 
         Raises ``TimeoutError`` if one is still there after 10 seconds.
         """
-        self._state.kill()
+        shielded_or_later(self._state.kill, None)
 
     def terminate(self, grace: float | None = None) -> bool:
         """Ask the tree to leave, and kill what is left after ``grace`` seconds.
@@ -474,16 +466,15 @@ class Job(Meter):
         ``grace`` is by default the job's own. Returns whether the whole tree left in time, and
         raises as ``kill`` does. Example: ``job.terminate(grace=5)``.
         """
-        return self._terminate(self._state.grace if grace is None else arguments.grace(grace))
+        seconds = self._state.grace if grace is None else arguments.grace(grace)
+        return shielded_or_later(lambda: self._state.terminate(seconds), False)
 
     async def terminate_async(self, grace: float | None = None) -> bool:
         """``terminate``, without blocking the loop. Cancelling it cuts the grace short."""
-        from .._core import aio
+        from . import aio
 
-        return await aio.in_step(lambda: self.terminate(grace))
-
-    def _terminate(self, grace: float, already_asked: Iterable[int] = ()) -> bool:
-        return shielded(lambda: self._state.terminate(grace, already_asked))
+        seconds = self._state.grace if grace is None else arguments.grace(grace)
+        return await aio.in_step(lambda: self._state.terminate(seconds))
 
     def send_signal(self, signal: int) -> None:
         """Send ``signal`` to every member but the caller.
@@ -518,7 +509,7 @@ class Job(Meter):
 
     async def wait_async(self, timeout: float | None = None) -> bool:
         """``wait``, on any asyncio loop. Cancelling it leaves the tree alone."""
-        from .._core import aio
+        from . import aio
 
         return await aio.wait(self._state, arguments.seconds("timeout", timeout))
 
@@ -534,30 +525,21 @@ class Job(Meter):
 
         Jobs nested in it close too. It may be repeated, and raises as ``kill`` does.
         """
-        if hasattr(self, "_state"):
-            self._state.close()
+        shielded_or_later(self._state.close, None)
 
     async def aclose(self) -> None:
         """``close``, without blocking the loop. Cancelling it cuts the grace short."""
-        from .._core import aio
+        from . import aio
 
-        await aio.in_step(self.close)
+        await aio.in_step(self._state.close)
 
 
-@atexit.register
-def _close_all() -> None:
-    def close_all() -> None:
-        with no_fork:
-            # A job around the caller keeps its limits, for the sake of children that outlive it.
-            jobs = [job for job in _open if job not in _kept_alive]
-        with contextlib.ExitStack() as each:
-            for job in jobs:
-                if not job._state.is_from_before_a_fork():
-                    each.callback(job.close)
-
-    exiting.set()
-    if _open:
-        shielded(close_all)
+def open_parent(parent: Job | None) -> Job | None:
+    if not isinstance(parent, Job | None):
+        raise TypeError(f"parent must be a Job, not {parent!r}")
+    if parent and parent.closed:
+        raise ValueError("the parent job is closed")
+    return parent
 
 
 @after_fork

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
-from .._core import arguments
-from .._core.events import Listener
 from .._runtime.steps import Bell, shielded
 from .._values.records import Record
+from . import arguments
+from .events import Listener
 from .job import Job
 
 _MOST_PROCESS_EVENTS = 10_000
@@ -172,7 +172,7 @@ class Watcher:
     async def __anext__(self) -> Event:
         import asyncio
 
-        from .._core.aio import from_any_thread
+        from .aio import from_any_thread
 
         rung = asyncio.Event()
         bell = from_any_thread(rung.set)

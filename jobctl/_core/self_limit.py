@@ -6,11 +6,11 @@ import contextlib
 import os
 import threading
 
-from .._core import arguments
 from .._runtime.locks import after_fork
 from .._runtime.steps import shielded
 from .._values.quantity import Amount
 from .._values.records import Limits
+from . import arguments
 from .job import Job
 
 _lock = threading.RLock()
@@ -82,7 +82,8 @@ def _limit_self(
     global _job
     with _lock, contextlib.ExitStack() as undo:
         if _job is None or _job.closed:
-            _job = undo.enter_context(Job(on_oom="continue", best_effort=best_effort, name=name))
+            _job = Job(on_oom="continue", best_effort=best_effort, name=name)
+            undo.callback(_job._state.close)
             _job.assign(os.getpid())
         elif name not in (None, _job.name):
             now = "has no name" if _job.name is None else f"is named {_job.name!r}"

@@ -1,1 +1,0 @@
-"""The public classes and functions. They check their arguments and delegate."""

@@ -1,0 +1,132 @@
+"""The gate for a command that ``Popen``'s own fork creates. See ``spawning``."""
+
+import _signal  # type: ignore[import-not-found]
+import functools
+import operator
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+assert sys.platform != "win32"
+
+import grp
+import posix  # Its functions are never gevent's or eventlet's, which would switch to other work.
+import pwd
+
+from ..._runtime.locks import only_to_exec
+from ..._runtime.steps import current_step, in_caller, this_step
+from . import descriptors
+
+_NUMBER_SIZE = 10
+_ARRIVAL_SECONDS = 1
+
+
+class ForkGate:
+    """In ``preexec_fn`` the child writes its pid to one pipe, and then waits on another."""
+
+    def __init__(self, process: Any, args: Any, options: dict[str, Any]) -> None:
+        self._process, self._args, self._options = process, args, dict(options)
+        self._callers_hook = options.get("preexec_fn")
+        self._mask = this_step().callers_mask
+        # Popen would make these before the gate, and we may have no rights over the other user.
+        self._changes_of_identity = _take_changes_of_identity(self._options)
+        self._arrived = 0
+        self._from_child, self._to_owner = descriptors.pipe()
+        self._gate, self._opener = descriptors.pipe()
+        os.set_blocking(self._from_child.number, False)
+
+    @property
+    def pid(self) -> int:
+        """0 until it is known. That can be before it arrives, if a fork handler holds it up."""
+        return self._arrived or getattr(self._process, "pid", None) or 0
+
+    def create_child(self) -> None:
+        # Fork handlers take locks, which the host's own thread may hold, and they see its state.
+        run = current_step()
+        in_caller(self._fork) if run and run.has_waiting_caller else self._fork()
+
+    def _fork(self) -> None:
+        options: dict[str, Any] = self._options | {"preexec_fn": self._wait_at_gate}
+        try:
+            with only_to_exec():
+                subprocess.Popen.__init__(self._process, self._args, **options)
+        except subprocess.SubprocessError:
+            if self._arrived and (code := self._receive()):
+                raise OSError(code, os.strerror(code)) from None
+            raise
+
+    def _wait_at_gate(self) -> None:
+        # The owner may die now. Then the watchdog must see its pipe close, and so must this child.
+        descriptors.close_all_but(self._to_owner, self._gate)
+        self._send(posix.getpid())
+        if not posix.read(self._gate.number, 1):
+            posix._exit(1)
+        try:
+            for change in self._changes_of_identity:
+                change()
+        except OSError as error:  # Popen would say only that preexec_fn had failed.
+            self._send(error.errno or 0)
+            raise
+        if self._mask is not None:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)
+        if self._callers_hook is not None:
+            self._callers_hook()
+
+    def _send(self, number: int) -> None:
+        posix.write(self._to_owner.number, b"%*d" % (_NUMBER_SIZE, number))
+
+    def _receive(self) -> int:
+        return int(self._from_child.take(_NUMBER_SIZE) or 0)
+
+    def wait_for_child(self, timeout: float) -> bool:
+        if descriptors.poll({self._from_child.fileno(): descriptors.READ}, timeout):
+            self._arrived = self._receive()
+        return bool(self._arrived)
+
+    def open(self) -> None:
+        self._opener.nudge()
+        self._opener.close()
+
+    def turn_away(self) -> None:
+        self._opener.close()
+
+    def close(self) -> None:
+        try:
+            self._to_owner.close()
+            # A signal handler can raise between Popen's fork and its noting the pid.
+            if not self.pid and self.wait_for_child(_ARRIVAL_SECONDS):
+                vars(self._process).update(pid=self._arrived, _child_created=True)
+        finally:
+            for descriptor in self._from_child, self._gate, self._opener:
+                descriptor.close()
+
+
+def _take_changes_of_identity(options: dict[str, Any]) -> list[Callable[[], None]]:
+    groups, group, user = (options.pop(name, None) for name in ("extra_groups", "group", "user"))
+    changes: list[Callable[[], None]] = []
+    if isinstance(groups, str):
+        raise ValueError("extra_groups must be a list, not a string")
+    if groups is not None:
+        try:
+            changes.append(functools.partial(os.setgroups, [_id(each, "group") for each in groups]))
+        except OverflowError as error:
+            raise ValueError(*error.args) from None  # As Popen has it.
+    if group is not None:
+        changes.append(functools.partial(os.setregid, *[_id(group, "group")] * 2))
+    if user is not None:
+        changes.append(functools.partial(os.setreuid, *[_id(user, "user")] * 2))
+    return changes
+
+
+def _id(value: object, kind: str) -> int:
+    if isinstance(value, str):
+        return pwd.getpwnam(value).pw_uid if kind == "user" else grp.getgrnam(value).gr_gid
+    if not isinstance(value, int):
+        raise TypeError(f"a {kind} must be a name or a number, not {type(value).__name__}")
+    if value < 0:
+        raise ValueError(f"a {kind}'s number cannot be negative, and this is {value}")
+    if value >= 2**32 - 1:
+        raise OverflowError(f"{value} is too large for a {kind}'s number")
+    return operator.index(value)

@@ -1,0 +1,300 @@
+"""Creating a command stopped, with no fork. See ``spawning``.
+
+No code of ours can run in ``posix_spawn``'s child, but it can be told to open files before its
+``exec``, and opening a FIFO blocks until someone opens the other end. That is the gate. The call
+goes through ctypes, since ``os.posix_spawn`` keeps the GIL, and no step could then open the gate.
+"""
+
+import contextlib
+import ctypes
+import errno
+import functools
+import itertools
+import operator
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+assert sys.platform != "win32"
+
+
+from ..._runtime.steps import are_green, this_step
+from ..._values.errors import UnsupportedError
+from . import descriptors, files, procfs, watchdog
+from .descriptors import Descriptor
+
+_libc = ctypes.CDLL(None)
+_Opaque = ctypes.c_uint64 * 64  # Room for any C library's attributes, or its file actions.
+_WORD_BITS = 8 * ctypes.sizeof(ctypes.c_ulong)
+_SETPGROUP, _SETSIGDEF, _SETSIGMASK, _SETSID = 0x2, 0x4, 0x8, 0x80
+_GLIBCS_SIGNALS = (32, 33)  # Unless told otherwise, it would leave these two ignored.
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR)
+_FIFO_FOLDERS = ("/dev/shm", "/tmp")
+_MOST_LISTINGS = 3
+
+
+class Impossible(Exception):
+    """Nothing has run, and the command has to be started by a fork."""
+
+
+def is_possible(options: dict[str, Any]) -> bool:
+    needs_code = any(
+        options.get(name) is not None for name in ("preexec_fn", "user", "group", "extra_groups")
+    )
+    return not (needs_code or options.get("umask", -1) != -1 or are_green()) and _is_supported()
+
+
+@functools.cache
+def _is_supported() -> bool:
+    """It takes glibc 2.34, and a /proc by which the child can be found. gVisor's will not do."""
+    if sys.platform != "linux" or not hasattr(_libc, "posix_spawn_file_actions_addclosefrom_np"):
+        return False
+    has_lists = os.access("/proc/thread-self/children", os.R_OK)
+    return has_lists and procfs.is_ours() and procfs.Stat("thread-self").blocks(signal.SIGTERM)
+
+
+def execute_child(
+    attend: "Callable[[FifoGate], None]",
+    process: Any,
+    args: Any,
+    executable: Any,
+    _preexec_fn: None,
+    close_fds: bool,
+    pass_fds: Iterable[int],
+    cwd: Any,
+    env: Any,
+    _startupinfo: None,
+    _creationflags: int,
+    shell: bool,
+    *rest: Any,
+) -> None:
+    """Stands in for ``Popen._execute_child``, and takes its arguments."""
+    pipe_ends, (restore_signals, *_, new_session, process_group) = rest[:6], rest[6:]
+    streams = pipe_ends[0], pipe_ends[3], pipe_ends[5]
+    try:
+        argv = list(args) if isinstance(args, list) else [args]
+        if shell:
+            if isinstance(args, os.PathLike):
+                raise TypeError
+            argv[:0] = [executable or "/bin/sh", "-c"]
+        name = argv[0] if executable is None else executable
+        words, variables = _c_array(map(_encode, argv)), _c_array(_variables(env))
+        folder, path = None if cwd is None else _encode(cwd), _encode(name)
+        searched = [] if os.path.dirname(path) else list(map(_encode, os.get_exec_path(env)))
+        passed = set(map(operator.index, pass_fds))
+        attributes = _attributes(restore_signals, new_session, process_group)
+        if min(passed, default=0) < 0:
+            raise ValueError
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise Impossible from None  # A mistake, which Popen itself reports best.
+    sys.audit("subprocess.Popen", name, argv, cwd, env)
+
+    def attempt(program: bytes) -> int:
+        """Returns why it did not start, or 0."""
+        if searched:  # Most places in PATH do not have it, and this is far quicker than a start.
+            try:
+                os.stat(os.path.join(folder or b"", program))
+            except OSError as error:
+                return error.errno or errno.ENOENT
+        gate = FifoGate(program, attributes, words, variables)
+        try:
+            gate.prepare(streams, passed, passed if close_fds else _inheritable(), folder)
+            attend(gate)
+        finally:
+            gate.close()
+            if gate.started.value:
+                process.pid, process._child_created = gate.started.value, True
+        if gate.error and not gate.pid:  # It never came as far as its program.
+            raise OSError(gate.error, os.strerror(gate.error))
+        return gate.error
+
+    codes = []
+    for program in [os.path.join(place, path) for place in searched] or [path]:
+        if not (code := attempt(program)):
+            process._close_pipe_fds(*pipe_ends)
+            return
+        codes.append(code)
+    if folder is not None:
+        try:
+            os.stat(folder and os.path.join(folder, b"."))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, cwd) from None
+    code = next((code for code in codes if code not in _NOT_THERE), codes[-1])
+    raise OSError(code, os.strerror(code), name)
+
+
+class FifoGate:
+    """One call of ``posix_spawn``, whose child opens the same FIFO three times.
+
+    1. For writing, and closes it again. The step holds the reading end, and so hears it arrive.
+    2. For reading, which blocks until the step opens it for writing.
+    3. Without waiting, to see that it is still there.
+
+    So a child can be turned away by someone who does not know its pid: rename the FIFO, and then
+    open it. The watchdog does that if the owner dies, or the child would wait for ever.
+    """
+
+    def __init__(self, program: bytes, attributes: object, argv: object, env: object) -> None:
+        self.pid = self.error = 0
+        self.started = ctypes.c_int()  # The pid again, which C writes if it has not reaped it.
+        self._actions = _Opaque()
+        self._arguments = ctypes.byref(self.started), program, self._actions, attributes, argv, env
+        self._reader, self._writer = Descriptor(), Descriptor()
+        self._path = ""
+        self._order: watchdog.Order | None = None
+        _libc.posix_spawn_file_actions_init(self._actions)
+
+    def prepare(
+        self, streams: Iterable[int], passed: set[int], kept: set[int], folder: bytes | None
+    ) -> None:
+        """The streams become 0, 1 and 2. Of the rest it keeps ``kept``, which has ``passed``."""
+        self._make_fifo()
+        self._reader = descriptors.open_file(self._path, os.O_RDONLY | os.O_NONBLOCK)
+        spare, *copies = itertools.islice(_numbers_but(kept.union(streams)), 4)
+        # A stream that is itself 0, 1 or 2 could be overwritten before its turn.
+        sources = dict(enumerate(streams))
+        for target, source in sources.items():
+            if 0 <= source <= 2:
+                self._add("dup2", source, copies[target])
+                sources[target] = copies[target]
+        for target, source in [*sources.items(), *((number, number) for number in passed)]:
+            if source >= 0:
+                self._add("dup2", source, target)  # Onto itself, it makes one inheritable.
+        # Before the gate, and not at the exec: the watchdog must see its pipe close.
+        highest = max([2, *kept])
+        for number in range(3, highest):
+            if number not in kept:
+                self._add("close", number)
+        self._add("closefrom_np", highest + 1)
+        for flags in os.O_WRONLY | os.O_NONBLOCK, os.O_RDONLY, os.O_RDONLY | os.O_NONBLOCK:
+            self._add("open", spare, os.fsencode(self._path), flags, 0)
+            self._add("close", spare)
+        if folder is not None:
+            self._add("chdir_np", folder)
+
+    def _add(self, action: str, *arguments: object) -> None:
+        if getattr(_libc, f"posix_spawn_file_actions_add{action}")(self._actions, *arguments):
+            raise Impossible  # A descriptor is above the limit on them.
+
+    def _make_fifo(self) -> None:
+        for folder in _FIFO_FOLDERS:
+            path = f"{folder}/jobctl-gate-{os.urandom(8).hex()}"
+            try:
+                self._order = watchdog.Order.for_gate(path)
+            except UnsupportedError:
+                break
+            try:
+                os.mkfifo(path, 0o600)
+            except OSError:
+                self._order.cancel()
+            else:
+                self._path = path
+                return os.chmod(path, 0o600)  # Whatever the umask is.
+        raise Impossible
+
+    def create_child(self) -> None:
+        self.error = _libc.posix_spawn(*self._arguments)
+
+    def wait_for_child(self, timeout: float) -> bool:
+        if descriptors.poll({self._reader.fileno(): descriptors.READ}, timeout):
+            self.pid = _find_child(this_step().callers_thread)
+            if not (self.pid or this_step().wait_for_answer(timeout)):  # Or it has been killed.
+                raise Impossible  # /proc is hiding it.
+        return bool(self.pid)
+
+    def open(self) -> None:
+        # It stays open, since the child may not have come as far as waiting yet.
+        self._writer = descriptors.open_file(self._path, os.O_RDWR)
+
+    def turn_away(self) -> None:
+        with contextlib.suppress(OSError):  # The caller tries again.
+            if not self._path.endswith("~"):
+                os.rename(self._path, f"{self._path}~")
+                self._path += "~"
+            files.with_file(self._path, os.O_RDWR, lambda _: None)
+
+    def close(self) -> None:
+        _libc.posix_spawn_file_actions_destroy(self._actions)
+        self._reader.close()
+        self._writer.close()
+        with contextlib.suppress(OSError):  # It was never made.
+            os.unlink(self._path)
+        if self._order:
+            self._order.cancel()
+
+
+def _find_child(thread: int) -> int:
+    """The pid of the child that this thread is waiting for in ``posix_spawn``, or 0.
+
+    A thread's children are listed oldest first, but orphans that it has adopted may follow ours.
+    Ours has yet to exec, and blocks every signal, even SIGSEGV. A listing can skip an entry if
+    another child is reaped meanwhile.
+    """
+    for _ in range(_MOST_LISTINGS):
+        for pid in map(int, reversed(files.read(f"/proc/self/task/{thread}/children").split())):
+            with contextlib.suppress(*procfs.GONE, PermissionError):
+                child = procfs.Stat(pid)
+                if child.is_alive and not child.has_called_exec and child.blocks(signal.SIGSEGV):
+                    return pid
+    return 0
+
+
+def _attributes(restore_signals: bool, new_session: bool, process_group: int) -> object:
+    attributes, flags = _Opaque(), _SETSIGDEF | _SETSIGMASK | (_SETSID if new_session else 0)
+    _libc.posix_spawnattr_init(attributes)
+    if process_group >= 0:
+        flags |= _SETPGROUP
+        _libc.posix_spawnattr_setpgroup(attributes, ctypes.c_int(process_group))
+    restored = (signal.SIGPIPE, signal.SIGXFSZ) if restore_signals else ()
+    _libc.posix_spawnattr_setsigdefault(attributes, _signal_set((*_GLIBCS_SIGNALS, *restored)))
+    _libc.posix_spawnattr_setsigmask(attributes, _signal_set(this_step().callers_mask or ()))
+    _libc.posix_spawnattr_setflags(attributes, ctypes.c_short(flags))
+    return attributes
+
+
+def _signal_set(numbers: Iterable[int]) -> object:
+    """Not by ``sigaddset``, which refuses glibc's own signals."""
+    words = (ctypes.c_ulong * (1024 // _WORD_BITS))()
+    for number in numbers:
+        words[(number - 1) // _WORD_BITS] |= 1 << (number - 1) % _WORD_BITS
+    return words
+
+
+def _numbers_but(taken: set[int]) -> Iterable[int]:
+    return itertools.filterfalse(taken.__contains__, itertools.count(3))
+
+
+def _encode(word: Any) -> bytes:
+    if b"\0" in (encoded := os.fsencode(word)):
+        raise ValueError
+    return encoded
+
+
+def _c_array(words: Iterable[bytes]) -> object:
+    ended = [*words, None]
+    return (ctypes.c_char_p * len(ended))(*ended)
+
+
+def _variables(env: Any) -> Iterable[bytes]:
+    if env is None:
+        # C's environment, since os.environ misses what putenv set. It is a copy, made wholly in C,
+        # because another thread may change it while the child waits.
+        entries = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc, "environ")
+        slots: Any = map(entries.__getitem__, itertools.count()) if entries else iter(())
+        return list(iter(slots.__next__, None))
+    pairs = [(_encode(name), _encode(value)) for name, value in env.items()]
+    if any(b"=" in name for name, _ in pairs):
+        raise ValueError
+    return map(b"=".join, pairs)
+
+
+def _inheritable() -> set[int]:
+    """What ``close_fds=False`` passes on."""
+    found = set()
+    for number in map(int, files.with_room(lambda: os.listdir("/proc/self/fd"))):
+        with contextlib.suppress(OSError):  # The listing's own, which is closed by now.
+            if os.get_inheritable(number):
+                found.add(number)
+    return found
