@@ -2,15 +2,17 @@
 
     python tests/run.py native --exec python -m tests.cpython
 
-The owner has a second thread, so that commands start through the trampoline. It needs a Python that
-was installed with its `test` package.
+With --fork, every command is started by Popen's own fork, as it is under an old C library. It needs
+a Python that was installed with its `test` package.
 """
 
 import subprocess
+import sys
 import threading
 import unittest
 
 import jobctl
+from jobctl._kernel.unix import posix_spawn
 
 plain_init = subprocess.Popen.__init__
 inside = threading.local()
@@ -32,6 +34,9 @@ def route_through(job):
 
 
 if __name__ == "__main__":
+    if "--fork" in sys.argv:
+        sys.argv.remove("--fork")
+        posix_spawn.is_possible = lambda _: False
     threading.Thread(target=threading.Event().wait, daemon=True).start()
     with jobctl.Job() as job:
         route_through(job)

@@ -42,6 +42,7 @@ class Tracker:
 
     def add(self, listener: Listener) -> None:
         """Call just after ``take_reports``, so that older events reach only older listeners."""
+        self._group.listen()
         if self._group.pids():
             self.note_member()
         elif self._used and not self._occupied:

@@ -57,6 +57,8 @@ class Job(Meter):
             job.wait()
     """
 
+    _is_for_one_run = False
+
     def __init__(
         self,
         *,
@@ -94,6 +96,7 @@ class Job(Meter):
             kill_on_oom=on_oom == "kill",
             best_effort=best_effort,
             allow_breakaway=bool(allow_breakaway),
+            is_private=self._is_for_one_run and name is None and parent is None,
         )
         stop_if_exiting()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .._kernel import system
 from .._kernel.common import format_bytes
 from .._kernel.protocol import Group
-from .._values.records import MemoryUsage, Record
+from .._values.records import Record
 from .._values.result import Reason
 from .graceful_stop import Grace
 
@@ -23,7 +23,8 @@ class Outcome(Record):
     leftover_pids: tuple[int, ...] = ()
     survivors: tuple[int, ...] = ()
     cpu_seconds: float | None = None
-    memory: MemoryUsage | None = None
+    peak_bytes: int | None = None
+    memory_limit: int | None = None  # Read only if the tree met it.
     unenforced: frozenset[str] = frozenset()
 
 
@@ -35,7 +36,8 @@ class RunSlot:
         self.is_stopping = False
         self.grace: Grace | None = None
         self.enclosing_limit: int | None = None
-        self.memory: MemoryUsage | None = None
+        self.peak_bytes: int | None = None
+        self.memory_limit: int | None = None
         self.survivors: list[int] = []
         self.release: Callable[[], None] = lambda: None
         self._read_cpu = read_cpu
@@ -52,10 +54,12 @@ class RunSlot:
             self.cpu_used = self._read_cpu() - self._cpu_before
         return self.cpu_used
 
-    def measure(self, group: Group) -> None:
+    def measure(self, group: Group, oom_events: int) -> None:
         self.cpu_seconds()
         with contextlib.suppress(OSError):  # Nothing that only informs may cost the result.
-            self.memory = group.query_memory()
+            self.peak_bytes = group.peak_bytes()
+            if oom_events > self.ooms_before:
+                self.memory_limit = group.controls.memory()
             count, limit = group.enclosing_ooms()
             if count > self._enclosing_ooms_before:
                 self.enclosing_limit = limit

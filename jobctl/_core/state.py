@@ -13,7 +13,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from subprocess import Popen
 from typing import Any, NoReturn, TypeVar
 
@@ -69,7 +69,8 @@ class JobState(Nested):
                 raise ValueError("the parent job is closed")
             group = system.create_group(settings, parent._group if parent else None)
             attach(state := cls(group, Role.OWNER, settings, parent))
-            dispatcher().add(group.key, state._attend)
+            if not (settings.is_private and group.keeps_reports):  # Then its run sees to that.
+                state.stay_informed()
             group.controls.set_oom_kill(settings.kill_on_oom)
 
         for dropped in _dropped.copy() if settings.name else ():
@@ -92,7 +93,8 @@ class JobState(Nested):
         self.meter_source = group.meter_source
         self.mechanism = group.mechanism
         self.before_release: weakref.WeakMethod[Callable[[], None]] | None = None
-        self._name = settings.name
+        self._name, self._is_private = settings.name, settings.is_private
+        self._is_attended = False
         self._group = group
         self._family: _Family = parent._family if parent else _Family()
         self._limiter = Limiter(group.controls, settings.best_effort)
@@ -199,7 +201,7 @@ class JobState(Nested):
             raise
 
     def _check_not_suspended(self) -> None:
-        if self._group.is_suspended():
+        if not self._is_private and self._group.is_suspended():
             raise job_is_suspended()
 
     def begin_run(self, slot: RunSlot) -> None:
@@ -207,7 +209,7 @@ class JobState(Nested):
             if slot.is_stopping:
                 raise InterruptedError("the run was cancelled before it began")
             self._check_not_suspended()
-            others = self._others()
+            others = [] if self._is_private else self._others()
             if others or self._slot or not (release := self._group.claim_run()):
                 holds = f"holds {', '.join(map(str, others))}" if others else "is running one"
                 raise RuntimeError(
@@ -215,10 +217,18 @@ class JobState(Nested):
                     "command to a job that is in use, or give each run a job of its own."
                 )
             self._slot, slot.release = slot, release
-            dispatcher().add(self._group.key, self._attend)  # An opened job may have none yet.
             slot.begin(self._group, self._tracker.oom_events, self._oom_is_fatal)
 
         self._change(begin)
+
+    def stay_informed(self) -> None:
+        """Have the dispatcher attend to this job from now on, beginning with what it has missed."""
+        with self._lock:
+            if not (self._is_attended or self.closed):
+                dispatcher().add(self._group.key, self._attend)
+                self._is_attended = True
+                if self._slot:
+                    dispatcher().remind(self._group.key, 0)
 
     def stop_run(self, slot: RunSlot, cause: str, *, at_once: bool = False) -> None:
         """Begin the grace, or with none end the tree, or keep the command from starting."""
@@ -255,7 +265,7 @@ class JobState(Nested):
                         with contextlib.suppress(OSError):
                             leftovers = [] if slot.causes else self._others()
                         slot.survivors = self._blamed_on_run = self._end_tree(None)
-                    slot.measure(self._group)
+                    slot.measure(self._group, self._tracker.oom_events)
             finally:
                 self.free_slot(slot)
             ooms = self._count_ooms()
@@ -267,7 +277,8 @@ class JobState(Nested):
             leftover_pids=tuple(leftovers),
             survivors=tuple(slot.survivors),
             cpu_seconds=slot.cpu_used,
-            memory=slot.memory,
+            peak_bytes=slot.peak_bytes,
+            memory_limit=slot.memory_limit,
             unenforced=self.unenforced,
         )
 
@@ -278,12 +289,12 @@ class JobState(Nested):
                 self._slot = None
                 slot.release()
                 with contextlib.suppress(OSError):  # Its next event will do instead.
-                    if not self.closed:
+                    if not (self.closed or self._is_private):
                         self._handle_events(0)  # To hear of OOMs promptly again.
 
     def listen(self, listener: Listener) -> None:
         def add() -> None:
-            dispatcher().add(self._group.key, self._attend)
+            self.stay_informed()
             self._tracker.add(listener)
             dispatcher().watch(self._group.key)
 
@@ -402,19 +413,25 @@ class JobState(Nested):
                     each.callback(state._close)  # The innermost first.
 
     def _close(self) -> None:
+        is_spent = self._is_private and not self._slot  # Its run has done all of this.
         with contextlib.suppress(OSError):
-            self._handle_events(0)
+            if not is_spent:
+                self._handle_events(0)
         with contextlib.suppress(OSError):
             self._group.repair()
         survivors: list[int] = []
         emptied = False
         try:
-            if self._slot or (self.role is Role.OWNER and self._has_anything_to_end()):
+            if self._slot or (
+                self.role is Role.OWNER and not is_spent and self._has_anything_to_end()
+            ):
                 with contextlib.suppress(OSError):  # Closing the group tries again.
                     survivors = self._end_tree("killed")
             if self._slot:
                 self._slot.survivors = survivors
-                self._slot.measure(self._group)  # The figures go with the group.
+                self._slot.measure(
+                    self._group, self._tracker.oom_events
+                )  # The figures go with the group.
             if self.role is Role.HOLDS_CALLER:
                 self._limiter.lift()
         finally:
@@ -423,7 +440,9 @@ class JobState(Nested):
                 disconnect_meter()
             self.leave_parent()
             try:
-                survivors = self._group.close(0 if survivors else KILL_SECONDS)
+                survivors = self._group.close(
+                    0 if survivors or self._blamed_on_run else KILL_SECONDS
+                )
                 emptied = self.role is Role.OWNER and not survivors
             finally:
                 self._tracker.close(emptied=emptied)
@@ -449,8 +468,7 @@ class JobState(Nested):
         unkillable = self._family.unkillable
         if unkillable and (others := self._others()) and unkillable.issuperset(others):
             timeout = min(timeout, _BRIEF_SECONDS)  # They have had their time.
-        with self._exclusive(timeout):
-            survivors = self._group.kill(timeout)
+        survivors = self._exclusively(timeout, lambda: self._group.kill(timeout))
         if survivors and timeout == KILL_SECONDS:
             unkillable.update(survivors)
             for state in self.subtree():
@@ -467,12 +485,18 @@ class JobState(Nested):
                 if cause == "oom":
                     state._slot.enclosing_limit = self._group.controls.memory()
 
-    @contextlib.contextmanager
-    def _exclusive(self, timeout: float) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for state in self.lineage():
-                stack.enter_context(state._group.exclusive(timeout))
-            yield
+    def _exclusively(self, timeout: float, change: Callable[[], T]) -> T:
+        """Keep other handles out of this job and those around it, for the length of a call."""
+
+        def locked() -> T:
+            release = self._group.lock(timeout)
+            try:
+                return change()
+            finally:
+                if release:
+                    release()
+
+        return self.parent._exclusively(timeout, locked) if self.parent else locked()
 
     def _let_go(self, role: Role) -> str | None:
         """Returns why the members may still end with this process."""
@@ -513,6 +537,11 @@ class JobState(Nested):
     def _when_up_to_date(self, step: Callable[[], T]) -> T:
         """Take the locks, and handle pending kernel events first."""
 
+        def catch_up() -> T:
+            for state in self.lineage():
+                state._handle_events(KILL_SECONDS)
+            return step()
+
         def locked() -> T:
             if not self.closed:
                 dispatcher().flush()  # Not under the lock, for which the thread may be waiting.
@@ -520,15 +549,15 @@ class JobState(Nested):
                 if self.closed:
                     return step()
                 self._group.repair()
-                with self._exclusive(KILL_SECONDS):
-                    for state in self.lineage():
-                        state._handle_events(KILL_SECONDS)
-                    return step()
+                return self._exclusively(KILL_SECONDS, catch_up)
 
         return shielded(locked)
 
     def _change(self, change: Callable[[], T]) -> T:
         try:
+            if self._is_private:  # Its own run is all that changes it, and that is a step.
+                with self._lock:
+                    return _closed() if self.closed else change()
             return self._when_up_to_date(lambda: _closed() if self.closed else change())
         except ValueError:
             if self.closed:
@@ -566,6 +595,7 @@ class JobState(Nested):
     def _disown(self) -> None:
         self._family.lock = threading.RLock()  # Its holder did not come along.
         self.role, self._slot, self._pid = Role.OPENED, None, os.getpid()
+        self._is_attended = False
         self._tracker.listeners, self._owes_oom_kill, self._graces = {}, False, []
         if not self.closed:
             self._group.disown()

@@ -5,7 +5,6 @@ a time to a group, in a shielded step, and none after ``close``. A query may com
 any moment: if ``close`` overtakes it, its answer or its ``OSError`` is thrown away.
 """
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from subprocess import Popen
@@ -26,6 +25,7 @@ class Settings(Record):
     kill_on_oom: bool = False
     best_effort: bool = False
     allow_breakaway: bool = False
+    is_private: bool = False  # It is for one run, and nobody else can reach it.
 
 
 class Start(Record):
@@ -85,6 +85,7 @@ class Group(ABC):
     key: int  # What the port calls this group.
     meter_source: Any  # What this kernel's ``Meter`` reads from.
     has_reports = True
+    keeps_reports = False  # Whether they wait in the kernel, even if no dispatcher is listening.
     lacks: frozenset[str] = frozenset()  # Such as "containment", "name" or "cpu_timeout".
 
     @abstractmethod
@@ -95,6 +96,9 @@ class Group(ABC):
 
     @abstractmethod
     def query_memory(self) -> MemoryUsage: ...
+
+    def peak_bytes(self) -> int | None:
+        return self.query_memory().peak_bytes
 
     def query_io(self) -> IoUsage:
         return IoUsage()
@@ -149,6 +153,9 @@ class Group(ABC):
     def enclosing_ooms(self) -> tuple[int, int | None]:
         """How often a member has met the memory limit of an enclosing job, and that limit."""
 
+    def listen(self) -> None:  # noqa: B027
+        """From now on, also report what only a watcher wants and costs something to find."""
+
     def next_check(self) -> float | None:
         """In how long ``reports`` should be called, for what no kernel reports."""
         return None
@@ -157,9 +164,12 @@ class Group(ABC):
         """Have the port name this group when a member exits. False if it already has."""
         return True
 
-    def exclusive(self, timeout: float) -> contextlib.AbstractContextManager[object]:
-        """Keep other handles' changes out, in any process. After ``timeout``, go on without."""
-        return contextlib.nullcontext()
+    def lock(self, timeout: float) -> Callable[[], None] | None:
+        """Keep other handles' changes out, in any process. Returns the release, if there is one.
+
+        After ``timeout`` the caller goes on without it.
+        """
+        return None
 
     def claim_run(self) -> Callable[[], None] | None:
         """Keep other handles' runs out, or return ``None`` if one is under way.

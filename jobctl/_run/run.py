@@ -52,6 +52,7 @@ class Deadlines:
 
 
 _LEFTOVER_SECONDS = 0.5  # For members that leave by themselves once the command has.
+_UNATTENDED_SECONDS = 0.005
 _LONGEST_PAUSE = 1  # For when nothing wakes the run: the host has closed its descriptors, say.
 
 
@@ -159,7 +160,11 @@ class Run:
     def _supervise(self, process: Popen[Any], pump: Pump) -> float:
         """Pass output on until it is time to kill what is left. Returns when the command ended."""
         job, slot = self._job, self._slot
+        if process.poll() is None:  # Many commands are over before a thread could be of use.
+            self._relay(pump, min(self._deadlines.pause(), _UNATTENDED_SECONDS))
         while process.poll() is None and not slot.is_stopping:
+            with contextlib.suppress(OSError, RuntimeError):  # No descriptor or thread, for now.
+                job.stay_informed()
             if cause := self._cause_to_stop():
                 job.stop_run(slot, cause)
             else:
@@ -197,7 +202,7 @@ class Run:
 
     def _conclude(self, process: Popen[Any], outcome: Outcome, wall_seconds: float) -> RunResult:
         returncode = system.KILLED if process.returncode is None else process.returncode
-        reason, memory = verdict(outcome, returncode, system.exit_reason), outcome.memory
+        reason = verdict(outcome, returncode, system.exit_reason)
         complete = reason == "exited"
         for name in self._streams if complete else ():
             self._pass_on(name, b"", final=True)
@@ -212,7 +217,7 @@ class Run:
             reason=reason,
             wall_seconds=wall_seconds,
             cpu_seconds=outcome.cpu_seconds,
-            peak_memory_bytes=memory.peak_bytes if memory else None,
+            peak_memory_bytes=outcome.peak_bytes,
             leftover_pids=[pid for pid in outcome.leftover_pids if pid != process.pid],
             truncated=any(stream.truncated for stream in self._kept.values()),
             unenforced=outcome.unenforced | self._unenforced,
@@ -222,7 +227,7 @@ class Run:
         if reason == "oom" and outcome.enclosing_limit and not outcome.oom_events:
             result._explanation = explain_oom(outcome.enclosing_limit, is_enclosing=True)
         elif reason == "oom":
-            result._explanation = explain_oom(memory.limit_bytes if memory else None)
+            result._explanation = explain_oom(outcome.memory_limit)
         elif reason == "cpu_timeout":
             result._explanation = f"used up its {self._cpu_timeout:g} seconds of CPU time."
         if outcome.survivors:

@@ -111,7 +111,8 @@ class Step:
                     self.answer()
                 else:
                     self._changed.wait()
-            self.join()
+            if not _steps:  # While another of our threads lives, this one makes no difference.
+                self.join()
             return self.result()
         except BaseException:
             self.abandoned = True
@@ -220,8 +221,8 @@ def current_step() -> Step | None:
 
 def are_green() -> bool:
     """Whether gevent or eventlet has taken over threads or subprocesses."""
-    modules = (_thread.start_new_thread.__module__, subprocess.Popen.__module__)
-    return any(module.startswith(("gevent", "eventlet")) for module in modules if module)
+    modules = f"{_thread.start_new_thread.__module__} {subprocess.Popen.__module__}"
+    return "gevent" in modules or "eventlet" in modules
 
 
 def shielded(function: Callable[[], T]) -> T:

@@ -79,7 +79,7 @@ class Counters:
     def __init__(self, memory: Callable[[], list[Source]], units: dict[str, int]) -> None:
         self._memory_sources, self._units = memory, units
         self._all: list[Counter] = []
-        self.wants_memory = False
+        self.wants_memory = self.needs_repair = False
         self.memory: Chain | None = None
 
     def open(self, cpu: list[Source]) -> None:
@@ -101,6 +101,7 @@ class Counters:
             self._all += counters
             self.memory = Chain(counters, self._units)
             self.memory.layout.filled |= self.cpu.layout.filled
+        self.needs_repair = False
 
     def close(self) -> None:
         for descriptor in self.descriptors:
@@ -187,6 +188,7 @@ class Meter(FollowedMeter):
         code = errno.ENODEV
         if not is_ready():
             counters.wants_memory |= sample._memory
+            counters.needs_repair = True
             self._repair()
             if is_ready():
                 return self.query_accounting(sample)

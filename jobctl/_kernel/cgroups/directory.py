@@ -20,6 +20,8 @@ from ..unix import files
 PREFIX = "jobctl-"
 LEAF = "jobctl.leaf"
 
+_ABSENT = (errno.ENOENT, errno.ENODEV)
+
 
 class if_present:
     """Suppresses the errors that mean a file, or its whole group, is not there."""
@@ -28,7 +30,7 @@ class if_present:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        return isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ENODEV)
+        return isinstance(error, OSError) and error.errno in _ABSENT
 
 
 class Cgroup:
@@ -44,12 +46,12 @@ class Cgroup:
         except FileNotFoundError:
             return False
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if not self.exists():
             raise OSError(errno.ENODEV, "the job's cgroup has been removed", self.path)
 
     def file(self, name: str) -> str:
-        self._check()
+        self.check()
         return f"{self.path}/{name}"
 
     def has(self, name: str) -> bool:
@@ -66,7 +68,7 @@ class Cgroup:
                 texts.append(files.read(f"{self.path}/{name}", is_list=False))
             except FileNotFoundError:
                 texts.append("")
-        self._check()
+        self.check()
         return texts
 
     def write(self, name: str, value: object) -> None:
@@ -87,7 +89,7 @@ class Cgroup:
     def enclosing_jobs(self) -> list[Cgroup]:
         """The jobctl jobs above this group, nearest first."""
         found, path = [], self.path
-        while f"/{PREFIX}" in (path := os.path.dirname(path)):
+        while f"/{PREFIX}" in (path := path.rpartition("/")[0]):
             with if_present():
                 if os.path.basename(path).startswith(PREFIX):
                     found.append(Cgroup(path))
@@ -96,10 +98,9 @@ class Cgroup:
     def subtree(self) -> list[Cgroup]:
         """This group and those below it, parents first. Empty once it has been removed."""
         found = []
-        if self.exists():
-            for path in walk(self.path, is_urgent=True):
-                with if_present():
-                    found.append(self if path == self.path else Cgroup(path))
+        for path in walk(self.path, is_urgent=True, inode=self.inode):
+            with if_present():
+                found.append(self if path == self.path else Cgroup(path))
         return found
 
     def pids(self, listing: str = "cgroup.procs") -> set[int]:
@@ -113,32 +114,45 @@ class Cgroup:
                 if error.errno != errno.ENOTSUP:  # A threaded group's are listed in its parent.
                     raise
 
-        if self.exists():
-            walk(self.path, is_urgent=True, visit=read)
+        if not walk(self.path, is_urgent=True, visit=read, inode=self.inode):
+            return set()
         return found - {0}  # 0 stands for a process that our pid namespace cannot see.
 
     def remove(self) -> None:
-        for path in reversed(walk(self.path, is_urgent=True)) if self.exists() else ():
+        for path in reversed(walk(self.path, is_urgent=True, inode=self.inode)):
             with if_present():
                 os.rmdir(path)
 
 
 def walk(
-    top: str, *, is_urgent: bool = False, visit: Callable[[str], None] | None = None
+    top: str,
+    *,
+    is_urgent: bool = False,
+    visit: Callable[[str], None] | None = None,
+    inode: int | None = None,
 ) -> list[str]:
-    """A directory and those below it, parents first. An urgent walk may use a spare descriptor.
+    """A directory and those below it, parents first. Empty if it has gone, or has another inode.
 
-    Each is visited before it is listed, so processes that move to a new leaf are not missed.
+    Each is visited before it is listed, so processes that move to a new leaf are not missed. An
+    urgent walk may use a spare descriptor.
     """
     found = [top]
     for path in found:
         if visit:
             visit(path)
-        with if_present(), contextlib.suppress(PermissionError):
+        try:
+            status = os.stat(path)
+            if path is top and inode not in (None, status.st_ino):
+                return []
             # A link count of 2 means no subdirectory, and is ten times as quick as a listing.
-            if os.stat(path).st_nlink > 2:
+            if status.st_nlink > 2:
                 listing = functools.partial(_subdirectories, path)
                 found += files.with_room(listing) if is_urgent else listing()
+        except OSError as error:
+            if error.errno not in (*_ABSENT, errno.EACCES, errno.EPERM):
+                raise
+            if path is top and error.errno in _ABSENT:
+                return []
     return found
 
 

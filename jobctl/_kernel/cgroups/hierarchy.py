@@ -41,6 +41,7 @@ def _unescape(match: re.Match[str]) -> str:
     return chr(int(match[1], 8))
 
 
+@functools.cache
 def is_unified() -> bool:
     return UNIFIED in _mounts()
 
@@ -51,8 +52,12 @@ def is_mounted() -> bool:
 
 def paths_of(pid: int | str) -> dict[str, str]:
     """A process's group by controller, as the kernel names it."""
+    return _parse(files.read(f"/proc/{pid}/cgroup"))
+
+
+def _parse(listing: str) -> dict[str, str]:
     paths = {}
-    for line in filter(None, files.read(f"/proc/{pid}/cgroup").split("\n")):
+    for line in filter(None, listing.split("\n")):
         _, controllers, path = line.split(":", 2)
         paths.update(dict.fromkeys(controllers.split(","), path))
     return paths
@@ -68,7 +73,12 @@ def directory(controller: str, path: str) -> str | None:
 
 def groups_of(pid: int | str) -> dict[str, str]:
     """A process's directory by controller, leaving out any that lies outside what is mounted."""
-    paths = paths_of(pid) if is_mounted() else {}
+    return _directories(files.read(f"/proc/{pid}/cgroup")).copy() if is_mounted() else {}
+
+
+@functools.lru_cache(maxsize=1)  # Each new job asks about this process, which seldom moves.
+def _directories(listing: str) -> dict[str, str]:
+    paths = _parse(listing)
     found = {name: directory(name, paths[name]) for name in _mounts() if name in paths}
     return {name: folder for name, folder in found.items() if folder}
 

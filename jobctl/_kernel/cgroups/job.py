@@ -10,7 +10,7 @@ import sys
 
 assert sys.platform == "linux"
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from subprocess import Popen
 from typing import Any
 
@@ -58,6 +58,7 @@ def _with_reserve(make: Callable[[int], CgroupJob]) -> CgroupJob:
 
 class CgroupJob(Group):
     controls: CgroupControls
+    keeps_reports = True
 
     def __init__(self, key: int, tree: CgroupControls, claim: Claim, *, owns: bool) -> None:
         self.controls = tree
@@ -67,7 +68,7 @@ class CgroupJob(Group):
         self._order: watchdog.Order | None = None
         self._origins: set[str] = set()  # Where the caller was, if it has assigned itself.
         self._events: OomEvents | None = None
-        self._is_exclusive = False
+        self._is_locked = False
         self.key = key
         self.meter_source = Counters(tree.memory_counters, tree.time_units)
         try:
@@ -85,27 +86,26 @@ class CgroupJob(Group):
             raise
 
     def repair(self) -> None:
+        if self._claim.is_held_here() and not self.meter_source.needs_repair:
+            return  # A fork or a daemon closes all of them, so one speaks for the rest.
         with contextlib.suppress(OSError):
             files.hold_spares(self.key)
         with if_present():
+            self.meter_source.repair(self.controls.home.check)
             self._claim.renew()
-            self.meter_source.repair(lambda: self.controls.home.file("cgroup.procs"))
 
-    @contextlib.contextmanager
-    def exclusive(self, timeout: float) -> Iterator[None]:
+    def lock(self, timeout: float) -> Callable[[], None] | None:
+        def release() -> None:
+            self._is_locked = False
+            with contextlib.suppress(OSError):  # The job has been closed, and the lock with it.
+                fcntl.flock(file.fileno(), fcntl.LOCK_UN)
+
         # Any of the job's files will do for a lock, and every handle has this one open already.
         file = self.meter_source.descriptors[0]
-        if self._is_exclusive or not any(_try_lock(file) for _ in attempts(timeout)):
-            yield
-            return
-        self._is_exclusive = True
-        try:
-            yield
-        finally:
-            self._is_exclusive = False
-            if file.is_open():
-                with contextlib.suppress(OSError):
-                    fcntl.flock(file.number, fcntl.LOCK_UN)
+        if self._is_locked or not any(_try_lock(file) for _ in attempts(timeout)):
+            return None
+        self._is_locked = True
+        return release
 
     def claim_run(self) -> Callable[[], None] | None:
         def release() -> None:
@@ -123,6 +123,9 @@ class CgroupJob(Group):
 
     def query_memory(self) -> MemoryUsage:
         return self.controls.query_memory()
+
+    def peak_bytes(self) -> int | None:
+        return self.controls.peak_bytes()
 
     def query_io(self) -> IoUsage:
         return self.controls.query_io()
@@ -187,6 +190,10 @@ class CgroupJob(Group):
     def reports(self, *, promptly: bool) -> list[Report]:
         return self._events.reports(promptly=promptly) if self._events else []
 
+    def listen(self) -> None:
+        if self._events:
+            self._events.forget_refused_forks(start_counting=True)
+
     def wake_on_exit(self, pid: int) -> bool:
         return self._events is None or self._events.wake_on_exit(pid)
 
@@ -203,7 +210,7 @@ class CgroupJob(Group):
             old.cancel()
 
     def disown(self) -> None:
-        self._owns = self._is_maker = self._is_exclusive = False
+        self._owns = self._is_maker = self._is_locked = False
         self._claim.may_lose_members = False
         self._order, self._origins = None, set()
 

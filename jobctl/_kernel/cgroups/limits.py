@@ -10,6 +10,8 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Mapping
+from types import MappingProxyType
 
 assert sys.platform == "linux"
 
@@ -23,6 +25,8 @@ from .accounting import Source
 from .directory import LEAF, Cgroup, if_present
 from .freezer import Freezer
 from .priority import CpuSharing
+
+Values = Mapping[str, object]  # By the name of their file.
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 PERIOD_US = 100_000
@@ -92,6 +96,9 @@ class CgroupControls(CpuSharing):
     @abc.abstractmethod
     def query_memory(self) -> MemoryUsage: ...
 
+    def peak_bytes(self) -> int | None:
+        return self.query_memory().peak_bytes
+
     @abc.abstractmethod
     def query_io(self) -> IoUsage: ...
 
@@ -152,22 +159,24 @@ class CgroupControls(CpuSharing):
             raise diagnosis.missing_controller(action, controller, os.path.dirname(self.home.path))
         return group
 
-    def _set(self, action: str, controller: str, values: dict[str, object]) -> None:
-        """Write files in order and read each back. If one fails, put the earlier ones back."""
+    def _set(
+        self, action: str, controller: str, values: Values, known: Values = MappingProxyType({})
+    ) -> None:
+        """Write files in order and read each back. If one fails, put the earlier ones back.
+
+        ``known`` has what any of them hold now, if the caller has just read that.
+        """
         group = self._require(action, controller)
         with contextlib.ExitStack() as undo:
             undo.callback(self._copy_limits)
             for name, value in values.items():
-                path = group.file(name)
-                try:
-                    before = files.read(path, is_list=False).strip()
-                except FileNotFoundError:
-                    raise unsupported(action, f"this kernel was built without {name}.") from None
+                if not (before := str(known.get(name) or group.read_all(name)[0]).strip()):
+                    raise unsupported(action, f"this kernel was built without {name}.")
                 if before == str(value):
                     continue
-                files.write(path, value)
+                files.write(f"{group.path}/{name}", value)
                 undo.callback(group.write, name, before)
-                if files.read(path, is_list=False).strip() != str(value):
+                if files.read(f"{group.path}/{name}", is_list=False).strip() != str(value):
                     raise unsupported(action, f"the kernel accepted {name} but did not keep it.")
             self._copy_limits()
             undo.pop_all()
@@ -223,8 +232,7 @@ class CgroupControls(CpuSharing):
 
     def destroy(self, timeout: float) -> list[int]:
         """End the members and remove the groups. Returns the survivors, if any."""
-        if self.pids() and (survivors := self.kill(timeout)):
-            return survivors
+        # Most are empty by now, and the kernel refuses to remove one that is not.
         for _ in attempts(timeout):
             try:
                 return self._remove()

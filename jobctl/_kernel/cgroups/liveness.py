@@ -70,6 +70,9 @@ class Claim:
         with fork_gate:
             _held.add(self)
 
+    def is_held_here(self) -> bool:
+        return self._folder.is_open()
+
     def renew(self) -> None:
         """Take the lock again if it was lost, to a fork or to the host."""
         if not self._folder.is_open() and os.stat(self.path).st_ino == self.inode:

@@ -23,14 +23,13 @@ class OomEvents:
         self._memory = tree.controller("memory")
         self._sources: list[Descriptor] = []
         self._exit = Descriptor()
-        self._ooms = self._ooms_reported = self._refused_forks = 0
+        self._ooms = self._ooms_reported = 0
+        self._refused_forks: int | None = None  # They are counted only once someone listens.
         self._is_prompt = True
 
     def arm(self, *, is_new: bool) -> None:
         """Also for when the descriptors have been lost, to a fork or to the host."""
         self.close()
-        if not is_new:
-            self.forget_refused_forks()
         if (memory := self._memory) is None:
             return
         if hierarchy.is_unified():
@@ -64,7 +63,7 @@ class OomEvents:
                 self._ooms = _own_ooms(memory)
         else:
             # Read ours first. The kernel signals the parent first, so its count is never behind.
-            heard, outer = map(_take, self._sources)
+            heard, outer = _take(self._sources[0]), _take(self._sources[1])
             if heard != outer and memory.exists():  # Removing the group signals the eventfd too.
                 self._ooms += heard - outer
         self._watch(memory)
@@ -73,7 +72,7 @@ class OomEvents:
     def _count_refused_forks(self) -> int:
         group = self.controls.controller("pids")
         if group is None or not group.number("pids.max"):
-            return self._refused_forks
+            return self._refused_forks or 0
         if local := group.counters("pids.events.local"):
             return local["max"]
         # Before Linux 6.11 a refusal is counted in the group that forked, not the one that is full.
@@ -81,18 +80,20 @@ class OomEvents:
             inner.counters("pids.events").get("max", 0) for inner in group.subtree() or [group]
         )
 
-    def forget_refused_forks(self) -> None:
-        with if_present():
-            self._refused_forks = self._count_refused_forks()
+    def forget_refused_forks(self, *, start_counting: bool = False) -> None:
+        if start_counting or self._refused_forks is not None:
+            with if_present():
+                self._refused_forks = self._count_refused_forks()
 
     def reports(self, *, promptly: bool) -> list[Report]:
         self._is_prompt = promptly
         found: list[Report] = []
         with if_present():
-            refused = self._count_refused_forks()
+            before = self._refused_forks
+            refused = None if before is None else self._count_refused_forks()
             ooms = self._count_ooms(self._memory) if self._memory else 0
             found += [("memory_limit", None)] * (ooms - self._ooms_reported)
-            if refused > self._refused_forks:  # One report, or a fork bomb would flood us.
+            if (refused or 0) > (before or 0):  # One report, or a fork bomb would flood us.
                 found.append(("pid_limit", None))
             self._ooms_reported, self._refused_forks = max(ooms, self._ooms_reported), refused
         return found

@@ -41,7 +41,7 @@ def bases() -> dict[str, str]:
     if hierarchy.is_unified():
         _prepare(main)
         return own
-    return {name: path for name, path in own.items() if _is_writable(path)}
+    return {name: path for name, path in own.items() if path == main or _is_writable(path)}
 
 
 def come_within_reach(directory: str) -> None:

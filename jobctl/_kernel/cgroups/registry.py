@@ -72,6 +72,8 @@ def _make_home(path: str) -> Claim:
 
 def _sweep(bases: dict[str, str]) -> None:
     base = next(iter(bases.values()))
+    if os.stat(base).st_nlink == 2:  # It has no subgroup, and a listing takes ten times as long.
+        return
     ours = {claim.path for claim in held_here()}
     for directory in os.listdir(base):
         if directory.startswith(PREFIX) and f"{base}/{directory}" not in ours:

@@ -63,6 +63,12 @@ class V1Controls(CgroupControls):
                 self._set("lift the CPU cap", "cpu", {_QUOTA: -1})
             return
         group = self._require("cap CPU", "cpu")
+        try:
+            self._set("cap CPU", "cpu", {_QUOTA: quota_us(nanocores)})
+            return
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
         # v1 refuses a quota that is above an ancestor's, or below a descendant's.
         nanocores = min([nanocores, *filter(None, map(self.cpu_of, group.ancestors()))])
         quota = quota_us(nanocores)
@@ -84,11 +90,12 @@ class V1Controls(CgroupControls):
             return
         group = self._require("cap memory", "memory")
         size = UNLIMITED if size is None else whole_pages(size)
-        names = [_RAM, _RAM_AND_SWAP] if group.has(_RAM_AND_SWAP) else [_RAM]
-        if size > int(group.read(_RAM)):
-            names.reverse()  # The limit on RAM may never be above the one on both.
+        ram, both = map(files.number, group.read_all(_RAM, _RAM_AND_SWAP))
+        before = {_RAM: ram} if both is None else {_RAM: ram, _RAM_AND_SWAP: both}
+        # The limit on RAM may never be above the one on both.
+        names = reversed(before) if size > (ram or 0) else before
         try:
-            self._set("cap memory", "memory", dict.fromkeys(names, size))
+            self._set("cap memory", "memory", dict.fromkeys(names, size), before)
         except OSError as error:
             if error.errno == errno.EBUSY:
                 raise memory_is_held(size) from None
@@ -109,6 +116,12 @@ class V1Controls(CgroupControls):
         peak = group.number("memory.memsw.max_usage_in_bytes")
         peak = peak or group.number("memory.max_usage_in_bytes")
         return (peak or 0) >= (group.number(_RAM) or UNLIMITED) - _KERNEL_BASE
+
+    def peak_bytes(self) -> int | None:
+        if (group := self.controller("memory")) is None:
+            return None
+        peak = group.number("memory.memsw.max_usage_in_bytes")
+        return group.number("memory.max_usage_in_bytes") if peak is None else peak
 
     def query_memory(self) -> MemoryUsage:
         if (group := self.controller("memory")) is None:
@@ -172,4 +185,5 @@ class V1Controls(CgroupControls):
         ]
 
     def member_dirs(self) -> dict[str, str]:
-        return {name: os.path.dirname(group.file("tasks")) for name, group in self.groups.items()}
+        self.home.check()  # It is the last to be removed, so it speaks for them all.
+        return {name: group.path for name, group in self.groups.items()}

@@ -33,6 +33,7 @@ MARK = int(signal.SIGIO)
 _libc = ctypes.PyDLL(None, use_errno=True)
 _kept: dict[int, weakref.ref[Descriptor]] = {}
 _NO_ARGUMENT = ctypes.c_int.from_param(-1)
+_Buffer = ctypes.c_char * 256
 _ONE_BYTE = ctypes.c_size_t(1)
 
 
@@ -46,7 +47,8 @@ class Descriptor:
             self.replace(number)
 
     def replace(self, number: int) -> None:
-        self.close()
+        if self.number >= 0:
+            self.close()
         try:
             if number <= 2:  # A daemon that has closed these expects to get them back.
                 number, low = fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, 3), number
@@ -75,10 +77,10 @@ class Descriptor:
         return self.number
 
     def take(self, most: int) -> bytes:
-        """Read from one that never blocks. Empty if it has nothing, or has been lost."""
-        buffer, size = ctypes.create_string_buffer(most), ctypes.c_size_t(most)
-        count = self.is_open() and _libc.read(self.argument, buffer, size)
-        return buffer.raw[: max(count, 0)]
+        """Read up to 256 bytes from one that never blocks. Empty if it has none, or is lost."""
+        buffer = _Buffer()
+        count = self.is_open() and _libc.read(self.argument, buffer, ctypes.c_size_t(most))
+        return buffer.raw[:count] if count > 0 else b""
 
     def nudge(self) -> None:
         """Write a byte to a pipe that never blocks, unless it is full or has been lost."""
@@ -93,9 +95,10 @@ class Descriptor:
         return number
 
     def close(self) -> None:
-        if (number := self.give_up()) >= 0:
+        if self.number >= 0:
             close = os.close if are_green() else _libc.close  # A hub wants to hear of it.
-            if _has_identity(number, self._identity):
+            is_ours, number = self.is_open(), self.give_up()
+            if is_ours and number >= 0:
                 close(number)
 
 

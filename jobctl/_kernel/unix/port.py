@@ -57,7 +57,7 @@ class Port:
                 self.unwatch(descriptor)
                 keys.add(key)
             else:
-                reader.take(4096)
+                reader.take(256)
         return keys
 
     def wake(self) -> None:

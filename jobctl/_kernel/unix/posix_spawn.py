@@ -14,7 +14,7 @@ import operator
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 assert sys.platform != "win32"
@@ -82,7 +82,7 @@ def execute_child(
         name = argv[0] if executable is None else executable
         words, variables = _c_array(map(_encode, argv)), _c_array(_variables(env))
         folder, path = None if cwd is None else _encode(cwd), _encode(name)
-        searched = [] if os.path.dirname(path) else list(map(_encode, os.get_exec_path(env)))
+        places = None if b"/" in path else _encode(os.pathsep.join(os.get_exec_path(env)))
         passed = set(map(operator.index, pass_fds))
         attributes = _attributes(restore_signals, new_session, process_group)
         if min(passed, default=0) < 0:
@@ -93,11 +93,6 @@ def execute_child(
 
     def attempt(program: bytes) -> int:
         """Returns why it did not start, or 0."""
-        if searched:  # Most places in PATH do not have it, and this is far quicker than a start.
-            try:
-                os.stat(os.path.join(folder or b"", program))
-            except OSError as error:
-                return error.errno or errno.ENOENT
         gate = FifoGate(program, attributes, words, variables)
         try:
             gate.prepare(streams, passed, passed if close_fds else _inheritable(), folder)
@@ -111,7 +106,7 @@ def execute_child(
         return gate.error
 
     codes = []
-    for program in [os.path.join(place, path) for place in searched] or [path]:
+    for program in [path] if places is None else _search(path, places, folder):
         if not (code := attempt(program)):
             process._close_pipe_fds(*pipe_ends)
             return
@@ -121,7 +116,9 @@ def execute_child(
             os.stat(folder and os.path.join(folder, b"."))
         except OSError as error:
             raise OSError(error.errno, error.strerror, cwd) from None
-    code = next((code for code in codes if code not in _NOT_THERE), codes[-1])
+    code = next(
+        (code for code in codes if code not in _NOT_THERE), codes[-1] if codes else errno.ENOENT
+    )
     raise OSError(code, os.strerror(code), name)
 
 
@@ -225,6 +222,14 @@ class FifoGate:
             self._order.cancel()
 
 
+def _search(name: bytes, places: bytes, folder: bytes | None) -> Iterator[bytes]:
+    """The files of this name in PATH. Looking is far quicker than trying to start each."""
+    for place in places.split(b":"):
+        path = b"%s/%s" % (place, name) if place else name
+        if os.access(os.path.join(folder, path) if folder else path, os.F_OK, effective_ids=True):
+            yield path
+
+
 def _find_child(thread: int) -> int:
     """The pid of the child that this thread is waiting for in ``posix_spawn``, or 0.
 
@@ -277,11 +282,16 @@ def _c_array(words: Iterable[bytes]) -> object:
     return (ctypes.c_char_p * len(ended))(*ended)
 
 
+@functools.cache
+def _environ() -> Any:
+    return ctypes.POINTER(ctypes.c_char_p).in_dll(_libc, "environ")
+
+
 def _variables(env: Any) -> Iterable[bytes]:
     if env is None:
         # C's environment, since os.environ misses what putenv set. It is a copy, made wholly in C,
         # because another thread may change it while the child waits.
-        entries = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc, "environ")
+        entries = _environ()
         slots: Any = map(entries.__getitem__, itertools.count()) if entries else iter(())
         return list(iter(slots.__next__, None))
     pairs = [(_encode(name), _encode(value)) for name, value in env.items()]

@@ -133,8 +133,8 @@ class JobObject(Membership):
         others = [pid for pid in pids if pid != os.getpid()]
         return sorted({*pids} - {*others}) if self._console_hosts.are_all_of(others) else pids
 
-    def exclusive(self, timeout: float) -> contextlib.AbstractContextManager[None]:
-        return self._mutex.held(timeout)
+    def lock(self, timeout: float) -> Callable[[], None] | None:
+        return self._mutex.release if self._mutex.acquire(timeout) else None
 
     def claim_run(self) -> Callable[[], None] | None:
         def release() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import sys
-from collections.abc import Iterator
 
 assert sys.platform == "win32"
 
@@ -86,15 +85,6 @@ class Mutex:
     def release(self) -> None:
         if self._handle is not None:
             kernel32.ReleaseMutex(self._handle)
-
-    @contextlib.contextmanager
-    def held(self, timeout: float) -> Iterator[None]:
-        is_held = self.acquire(timeout)
-        try:
-            yield
-        finally:
-            if is_held:
-                self.release()
 
     def close(self) -> None:
         if self._handle is not None:
