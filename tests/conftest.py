@@ -1,13 +1,25 @@
+import importlib.util
 import os
 import shlex
 import subprocess
 import time
 
 import pytest
+
+if lacking := [
+    name
+    for name in ("hypothesis", "psutil", "pytest_timeout", "yaml")
+    if not importlib.util.find_spec(name)
+]:
+    raise SystemExit(f"the tests need {', '.join(lacking)}. Run: pip install -e '.[test]'")
+
 from hypothesis import HealthCheck, settings
 
 from tests.bed import cgroups, choice
-from tests.lane import SLOW, has
+from tests.lane import FACTS, IS_PLAIN_PYTEST, SLOW, has
+
+# That lane needs Wine and a cross-compiler.
+collect_ignore = ["layout"] if IS_PLAIN_PYTEST else []
 
 settings.register_profile(
     "quick",
@@ -23,6 +35,10 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--files", help="keep only the tests in these files (see bed/choice.py),")
     parser.addoption("--needing", default="", help="and those that need one of these facts")
+
+
+def pytest_report_header():
+    return f"this machine: {', '.join(sorted(FACTS))}. tests/run.py has the other lanes"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -44,7 +60,7 @@ def lane_cgroups():
     """The groups in which nobody but this run makes jobs."""
     if has("guest"):
         return [cgroups.MOUNT]
-    private = has("linux") and has("kernel") and "JOBCTL_TEST_FACTS" in os.environ
+    private = has("linux") and has("kernel") and not IS_PLAIN_PYTEST
     return cgroups.own() if private else []
 
 

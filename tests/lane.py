@@ -3,11 +3,14 @@
 A test skips on these, so a broken back end fails where it would otherwise have skipped.
 """
 
+import importlib
 import os
+import sys
 
 import pytest
 
 from tests.bed.native import host_facts
+from tests.bed.process import environment
 
 KNOWN = {
     "windows": "Windows CPython, on Wine too",
@@ -30,8 +33,16 @@ KNOWN = {
     "emulated": "a guest without KVM",
 }
 
-# tests/run.py states the facts. Under bare pytest they are this machine's.
-FACTS = frozenset(os.getenv("JOBCTL_TEST_FACTS", "").split() or host_facts())
+# tests/run.py states the facts, and prepares the environment. Plain pytest has to do both here.
+if IS_PLAIN_PYTEST := "JOBCTL_TEST_FACTS" not in os.environ:
+    _facts = host_facts()
+    # Under systemd, jobctl may get a cgroup by asking for one.
+    if "linux" in _facts and "jobs" not in _facts and not os.path.isdir("/run/systemd/system"):
+        _facts = {"jobs", "posix", "linux", "watched"}
+    os.environ |= environment(_facts)
+    os.environ["PATH"] = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
+    importlib.import_module("tests.bed.site.sitecustomize")
+FACTS = frozenset(os.environ["JOBCTL_TEST_FACTS"].split())
 if FACTS & {"kernel", "watched"}:
     FACTS |= {"listing"}
 

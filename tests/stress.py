@@ -1,6 +1,6 @@
 """Runs jobs from several threads while the host misbehaves, and then looks for what was lost.
 
-    python tests/run.py native --exec python -m tests.stress SECONDS [SEED]
+    python tests/run.py native --exec python -m tests.stress SECONDS [SEED [GC_THRESHOLD]]
 
 Signal handlers raise in the main thread, descriptors run short, the owner forks, and other handles
 kill. The seed fixes each thread's choices, though not their timing.
@@ -134,7 +134,9 @@ def holdings():
     }
 
 
-def main(seconds, seed=0):
+def main(seconds, seed=0, gc_threshold=None):
+    if gc_threshold:
+        gc.set_threshold(gc_threshold)
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
     jobctl.run(["true"], capture_output=True)
     before = holdings()

@@ -9,7 +9,7 @@ import warnings
 
 from . import console, signals
 from .arguments import Parser
-from .version import version
+from .console import version
 
 COMMANDS = {
     "run": "run a command under limits",

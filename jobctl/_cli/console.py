@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -101,3 +103,18 @@ def _ranges(numbers: Iterable[int]) -> str:
 def shell_code(returncode: int) -> int:
     """A death by signal N is 128 + N."""
     return 128 - returncode if returncode < 0 else returncode
+
+
+def version() -> str:
+    import tomllib
+    from importlib import metadata
+
+    # In a checkout, the installed metadata may be absent, or another copy's.
+    project = os.path.join(os.path.dirname(__file__), os.pardir, os.pardir, "pyproject.toml")
+    with contextlib.suppress(OSError, KeyError, ValueError), open(project, "rb") as file:
+        if (found := tomllib.load(file)["project"])["name"] == "jobctl":
+            return str(found["version"])
+    try:
+        return metadata.version("jobctl")
+    except metadata.PackageNotFoundError:
+        return "(unknown version)"

@@ -11,7 +11,7 @@ import warnings
 from .. import Job, capabilities, host_capacity
 from . import console
 from .arguments import Parser
-from .version import version
+from .console import version
 
 
 def main(argv: list[str]) -> int:

@@ -1,17 +1,141 @@
-"""``batch --listen``: serving ``/monitor/statistics`` from a thread."""
+"""``batch --listen``: a WSGI server on one thread, whose clients can hold only a few descriptors."""
 
 import argparse
 import contextlib
+import io
+import re
+import selectors
+import socket
+import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from .. import Job
 from .._runtime.steps import shielded, signal_mask, start_thread, this_step
 from ..monitor import statistics
 from ..monitor._statistics import make_app
 from ..scheduler import Isolator
-from .server import Server
+
+MOST_CLIENTS = 16  # The others wait in the kernel's backlog, which costs us nothing.
+
+_LONGEST_REQUEST = 64 * 1024
+_TIMEOUT_SECONDS = 10  # For a whole exchange, so that trickling bytes does not extend it.
+_GRACE_SECONDS = 0.25  # When every place is taken, a client this old gives way to a new one.
+_POLL_SECONDS = 0.05
+_END_OF_HEADERS = re.compile(rb"\n\r?\n")
+
+
+@dataclass(eq=False)
+class _Client:
+    connection: socket.socket
+    address: Any
+    accepted: float
+    request: bytes = b""
+    unsent: memoryview | None = None  # None until the whole request has come.
+
+
+class _Handler(WSGIRequestHandler):
+    """Answers a request that has been read already, into memory, so that it never waits."""
+
+    def setup(self) -> None:
+        self.rfile = io.BytesIO(self.request.request)
+        self.wfile = self._response = io.BytesIO()
+
+    def finish(self) -> None:
+        self.request.unsent = memoryview(self._response.getvalue())
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+class Server(WSGIServer):
+    allow_reuse_address = sys.platform != "win32"  # There it would share a port that is in use.
+    request_queue_size = 128
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+        self.socket.setblocking(False)
+        self.is_stopping = False
+        self._clients: list[_Client] = []  # Oldest first.
+        self._accept_after = 0.0
+
+    def serve_until_stopped(self) -> None:
+        try:
+            while not self.is_stopping:
+                self._serve_once()
+        finally:
+            for client in self._clients.copy():
+                self._drop(client)
+
+    def _serve_once(self) -> None:
+        while self._clients and self._oldest_age() > _TIMEOUT_SECONDS:
+            self._drop(self._clients[0])
+        # Neither of these needs a descriptor of its own, as epoll would.
+        with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+            for client in self._clients:
+                event = selectors.EVENT_READ if client.unsent is None else selectors.EVENT_WRITE
+                selector.register(client.connection, event, client)
+            has_place = len(self._clients) < MOST_CLIENTS or self._oldest_age() > _GRACE_SECONDS
+            if has_place and time.monotonic() >= self._accept_after:
+                selector.register(self.socket, selectors.EVENT_READ)
+            if not selector.get_map():  # Windows refuses to wait for nothing.
+                time.sleep(_POLL_SECONDS)
+                return
+            ready = [key.data for key, _ in selector.select(_POLL_SECONDS)]
+        for client in filter(None, ready):
+            self._advance(client)
+        if None in ready:
+            self._accept()
+
+    def _oldest_age(self) -> float:
+        return time.monotonic() - self._clients[0].accepted
+
+    def _accept(self) -> None:
+        if len(self._clients) >= MOST_CLIENTS:
+            self._drop(self._clients[0])
+        try:
+            connection, address = self.socket.accept()
+        except (BlockingIOError, ConnectionError):  # It has hung up already.
+            return
+        except OSError:  # Descriptors are short, and trying again at once would spin.
+            self._accept_after = time.monotonic() + _POLL_SECONDS
+            return
+        connection.setblocking(False)
+        self._clients.append(_Client(connection, address, time.monotonic()))
+
+    def _advance(self, client: _Client) -> None:
+        try:
+            if client.unsent is None:
+                self._read(client)
+            if client.unsent:
+                client.unsent = client.unsent[client.connection.send(client.unsent) :]
+            if client.unsent is None or client.unsent:
+                return
+        except BlockingIOError:
+            return
+        except Exception:  # A client's failure is its own. The handler shows the app's errors.
+            pass
+        self._drop(client)
+
+    def _read(self, client: _Client) -> None:
+        chunk = client.connection.recv(_LONGEST_REQUEST)
+        client.request += chunk
+        if not chunk or _END_OF_HEADERS.search(client.request):
+            _Handler(client, client.address, self)  # type: ignore[arg-type]
+        elif len(client.request) > _LONGEST_REQUEST:
+            client.unsent = memoryview(b"HTTP/1.0 431 Request Header Fields Too Large\r\n\r\n")
+
+    def _drop(self, client: _Client) -> None:
+        self._clients.remove(client)
+        with client.connection, contextlib.suppress(OSError):
+            client.connection.shutdown(socket.SHUT_WR)
+
 
 _LOOPBACK = "127.0.0.1"
 

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from .. import Quantity
-from ._amounts import blamed
+from ._checks import blamed
 from ._manifest.fields import nearest
 
 MAX_LENGTH = 64 * 2**10

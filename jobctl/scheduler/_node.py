@@ -10,7 +10,7 @@ from .. import Quantity, Resources, UnenforcedLimitWarning, UnsupportedError
 from .._values.quantity import Amount
 from . import _mesos, _quotas
 from ._admission import Demand, Pool
-from ._amounts import blamed, checked_amounts
+from ._checks import blamed, checked_amounts
 from ._isolator import Isolator, KernelIsolator
 from ._isolator.loading import load_isolators
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 
 from .. import Quantity, Resources
 from .._values.quantity import Amount
-from ._amounts import blamed, checked_amounts
+from ._checks import blamed, checked_amounts
 
 _STANDARD = ("cpu", "memory", "ephemeral-storage")
 _MUST_BE_STATED = ("requests.cpu", "requests.memory", "limits.cpu", "limits.memory")

@@ -11,13 +11,12 @@ from .._core.options import CallOptions, Command, RunEither
 from .._runtime.steps import shielded
 from .._values.quantity import Amount
 from .._values.records import Priority
-from ._amounts import as_resources
+from ._checks import as_resources, command, controls, run_options
 from ._future import inherited_error
 from ._isolator import Isolator
 from ._isolator.loading import DEFAULT_ISOLATION
 from ._ledger import Ledger
 from ._node import Node
-from ._submission import command, controls, run_options
 from ._task import CallTask, Task
 
 _T = TypeVar("_T")

@@ -10,10 +10,9 @@ from typing import Any, Unpack
 from .. import Quantity, Resources, RunResult, UnsupportedError, run
 from .._core.options import Command, RunEither
 from .._values.records import Priority
-from ._amounts import as_resources
+from ._checks import as_resources, command, controls, run_options
 from ._isolator.loading import DEFAULT_ISOLATION
 from ._node import Node
-from ._submission import command, controls, run_options
 
 with contextlib.suppress(ImportError):  # Only the annotations need them.
     from distributed import Client, Future

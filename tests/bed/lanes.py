@@ -33,7 +33,7 @@ NEWER = (
 )
 THREADS = (
     "core/accounting core/async core/forks core/job core/ownership core/running core/spawning"
-    " core/stress core/threads core/two_handles core/watcher kernel/fast_reads"
+    " core/finalizers core/stuck_starts core/stress core/threads core/two_handles core/watcher kernel/fast_reads"
 )
 POSIX = "core cli monitor scheduler -core/pools -cli/controls -cli/signals -scheduler/signals"
 STANDIN = "kernel cli monitor scheduler docs project bed core/accounting core/state_machine"
@@ -44,7 +44,7 @@ LAUNCHER = (
 V2 = (
     "core/accounting core/enforcement core/limits core/nesting core/placement core/self_limit"
     " core/state_machine core/suspend core/verdicts kernel/linux_groups kernel/linux_leaf"
-    " kernel/linux_watchdog"
+    " kernel/linux_watchdog core/ownership core/running core/spawning core/stuck_starts"
 )
 
 # fmt: off

@@ -1,44 +1,52 @@
 """The interpreters of the lanes, with their test packages. jobctl is never installed in them."""
 
 import sys
+import tomllib
 from pathlib import Path
 
-from tests.bed.cache import BED, cached, call
+from tests.bed.cache import BED, ROOT, cached, call
 
 SPECS = {
     "3.11": ["python=3.11"],
     "3.14": ["python=3.14", "python_abi 3.14.* *_cp314"],
     "3.14t": ["python=3.14", "python_abi 3.14.* *_cp314t"],
 }
-EVERYWHERE, PRIMARY, WINDOWS, CONDA = (
-    BED.parent / f"requirements{suffix}.txt" for suffix in ("", "-primary", "-windows", "-conda")
-)
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+def _listed(name: str) -> list[str]:
+    lines = (BED.parent / f"requirements-{name}.txt").read_text().splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+EVERYWHERE = PROJECT["optional-dependencies"]["test"]
+PRIMARY, WINDOWS, CONDA = map(_listed, ("primary", "windows", "conda"))
 
 
 def primary() -> Path:
     """The Python that runs this script, with every test package."""
-    files = [EVERYWHERE, PRIMARY, *([WINDOWS] if sys.platform == "win32" else [])]
-    return _venv("primary", _base(), files)
+    packages = [*EVERYWHERE, *PRIMARY, *(WINDOWS if sys.platform == "win32" else [])]
+    return _venv("primary", _base(), packages)
 
 
 def linux(version: str) -> Path:
     base = conda(f"cpython-{version}", "native", SPECS[version]) / "bin" / "python"
-    return _venv(f"native-{version}", base, [EVERYWHERE])
+    return _venv(f"native-{version}", base, EVERYWHERE)
 
 
 def windows(version: str) -> Path:
     """Windows CPython, put together on Linux."""
-    files = [EVERYWHERE, WINDOWS]
+    packages = [*EVERYWHERE, *WINDOWS]
 
     def build(folder: Path) -> None:
         _unpack(folder, "win-64", SPECS[version])
         target = folder / "Lib" / "site-packages"
         wheels = ["--platform=win_amd64", f"--python-version={version}", "--only-binary=:all:"]
-        _pip(_fetcher(), files, f"--target={target}", "--no-compile", *wheels)
+        _pip(_fetcher(), packages, f"--target={target}", "--no-compile", *wheels)
         # Wine 8 aborts in the WMI query that `platform` makes. It has a way round a missing one.
         (folder / "DLLs" / "_wmi.pyd").unlink(missing_ok=True)
 
-    return cached(f"windows-{version}", _contents(files), build) / "python.exe"
+    return cached(f"windows-{version}", packages, build) / "python.exe"
 
 
 def conda(name: str, platform: str, specs: list[str]) -> Path:
@@ -50,29 +58,25 @@ def _unpack(folder: Path, platform: str, specs: list[str]) -> None:
 
 
 def _fetcher() -> Path:
-    return _venv("fetcher", _base(), [CONDA])
+    return _venv("fetcher", _base(), CONDA)
 
 
 def _base() -> Path:
     return Path(sys._base_executable).resolve()
 
 
-def _venv(name: str, base: Path, files: list[Path]) -> Path:
+def _venv(name: str, base: Path, packages: list[str]) -> Path:
     python = "Scripts/python.exe" if sys.platform == "win32" else "bin/python"
 
     def build(folder: Path) -> None:
         call(base, "-m", "venv", folder)
-        _pip(folder / python, files)
+        _pip(folder / python, packages)
         # Every child of every test would run setuptools' start-up hook.
         for hook in folder.glob("lib/*/site-packages/distutils-precedence.pth"):
             hook.unlink()
 
-    return cached(name, (str(base), _contents(files)), build) / python
+    return cached(name, (str(base), packages), build) / python
 
 
-def _pip(python: Path, files: list[Path], *options: str) -> None:
-    call(python, "-m", "pip", "install", *options, *(f"--requirement={file}" for file in files))
-
-
-def _contents(files: list[Path]) -> list[str]:
-    return [file.read_text() for file in files]
+def _pip(python: Path, packages: list[str], *options: str) -> None:
+    call(python, "-m", "pip", "install", *options, *packages)

@@ -1,4 +1,4 @@
-"""On POSIX a command starts through a fork or a trampoline. Either way it is as Popen's."""
+"""On POSIX a command starts by posix_spawn or by a fork. Either way it is as Popen's."""
 
 import os
 import subprocess
@@ -13,15 +13,16 @@ from tests.workloads import SLEEP, is_running, script, until
 
 pytestmark = needs("jobs", "linux")
 
-OWNERS = {
-    "small": "",
-    "threaded": "threading.Thread(target=time.sleep, args=[600], daemon=True).start()",
+WAYS = {
+    "posix_spawn": "",
+    "fork": "from jobctl._kernel.unix import posix_spawn; posix_spawn._FIFO_FOLDERS = ()",
 }
+THREAD = "threading.Thread(target=time.sleep, args=[600], daemon=True).start()"
 
 LIKE_POPEN = r"""
     def outcome(start, args, options):
         try:
-            process = start(args, stdout=subprocess.PIPE, **options)
+            process = start(args, **{"stdout": subprocess.PIPE} | options)
         except Exception as error:
             return type(error), getattr(error, "errno", None), getattr(error, "filename", None)
         return process.args is args, process.communicate()[0], process.returncode
@@ -43,6 +44,7 @@ LIKE_POPEN = r"""
     os.set_inheritable(inheritable, True)
     signals = ["grep", "-E", "Sig(Blk|Ign)", "/proc/self/status"]
     files = ["sh", "-c", "for n in $(seq 3 40); do [ -e /proc/$$/fd/$n ] && echo $n; done; true"]
+    leads = "set -- $(cat /proc/$$/stat); echo $(($5 == $$)) $(($6 == $$))"
     cases = [
         (["env"], {}),
         (["env"], {"env": {"A.B": "1", b"IFS": b"\xff", "PATH": os.defpath, "LC_CTYPE": "C"}}),
@@ -64,6 +66,26 @@ LIKE_POPEN = r"""
         (["true", 1], {}),
         (["true"], {"user": -1}),
         (["true"], {"group": "no-such-group"}),
+        (["true"], {"pass_fds": [999]}),
+        (["true"], {"pass_fds": [-1]}),
+        (["true"], {"cwd": ""}),
+        (["true"], {"process_group": 2**22 - 1}),
+        (["plain"], {"env": {"PATH": ":/bin"}}),
+        (["./true"], {"cwd": "/bin"}),
+        (["true"], {"cwd": "/", "env": {"PATH": "bin"}}),
+        (["true"], {"cwd": "plain"}),
+        (["true"], {"creationflags": 1}),
+        ([], {}),
+        ([""], {}),
+        (leads, {"shell": True}),
+        (leads, {"shell": True, "start_new_session": True}),
+        (leads, {"shell": True, "process_group": 0}),
+        ("echo $0", {"shell": True, "executable": "bash"}),
+        ("echo out; echo err >&2", {"shell": True, "stderr": subprocess.STDOUT, "text": True}),
+        ("readlink /proc/$$/fd/[02]", {"shell": True, "stdin": -3, "stderr": 0, "bufsize": 0}),
+        (["printf", "\\377"], {"encoding": "ascii", "errors": "replace", "pipesize": 4096}),
+        (["pwd"], {"preexec_fn": lambda: os.chdir("/")}),
+        (["true"], {"preexec_fn": lambda: 1 / 0}),
         (["id"], {"user": "nobody", "group": 12, "extra_groups": [13]}),
     ][:: int(sys.argv[2])]
     with jobctl.Job() as job:
@@ -76,9 +98,9 @@ LIKE_POPEN = r"""
 """
 
 
-def in_owner(kind, code, *args):
+def in_owner(way, code, *args):
     imports = "import os, pathlib, signal, subprocess, sys, threading, time, jobctl"
-    return script(f"{imports}\n{OWNERS[kind]}\n{textwrap.dedent(code)}", *args)
+    return script(f"{imports}\n{THREAD}\n{WAYS[way]}\n{textwrap.dedent(code)}", *args)
 
 
 @pytest.fixture
@@ -91,20 +113,44 @@ def second_thread():
     thread.join()
 
 
-@pytest.mark.parametrize("owner", OWNERS)
-def test_a_command_gets_all_that_popen_would_give_it(owner, tmp_path):
-    assert int(in_owner(owner, LIKE_POPEN, tmp_path, 5 if has("emulated") else 1)) >= 5
+@pytest.mark.parametrize("way", WAYS)
+def test_a_command_gets_all_that_popen_would_give_it(way, tmp_path):
+    assert int(in_owner(way, LIKE_POPEN, tmp_path, 5 if has("emulated") else 1)) >= 5
 
 
-@pytest.mark.parametrize("owner", OWNERS)
-def test_no_fork_handler_of_the_hosts_runs(owner):
+@pytest.mark.parametrize("way", WAYS)
+def test_a_daemon_with_no_standard_streams_gets_its_commands_output(way):
     code = """
-        jobctl.run(["true"])
-        os.register_at_fork(before=lambda: print("forked"))
+        report = os.dup(1)
+        os.closerange(0, 3)
         with jobctl.Job() as job:
-            print(job.run(["true"], user=os.getuid()).returncode, job.popen(["true"]).wait())
+            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+            output = job.popen("cat; echo err >&2", shell=True, **pipes).communicate(b"in")
+        os.write(report, repr(output).encode())
     """
-    assert in_owner(owner, code) == "0 0"
+    assert in_owner(way, code) == repr((b"in", b"err\n"))
+
+
+@pytest.mark.parametrize(("way", "forks"), [("posix_spawn", 0), ("fork", 3)])
+def test_no_fork_handler_of_the_hosts_runs_unless_a_fork_is_needed(way, forks):
+    code = """
+        os.register_at_fork(before=lambda: print("forked"))
+        sys.frozen = True
+        jobctl.run(["true"], cwd="/", start_new_session=True, close_fds=False, input=b"")
+        with jobctl.Job() as job:
+            job.run(["true"], capture_output=True), job.popen(["true"]).wait()
+    """
+    assert in_owner(way, code).count("forked") == forks
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_nothing_but_the_command_writes_to_its_streams(way):
+    code = """
+        os.environ.update(PYTHONHOME="/nowhere", LD_PRELOAD="/no/library")
+        result = jobctl.run(["/bin/true"], env={}, capture_output=True)
+        print(result.stdout, result.stderr, result.returncode)
+    """
+    assert in_owner(way, code) == "b'' b'' 0"
 
 
 @needs("primary", "not guest")
@@ -154,4 +200,4 @@ def test_an_owner_with_no_usable_interpreter_still_starts_commands_in_the_job(la
         with jobctl.Job() as job:
             print([job.popen(["sleep", "600"]).pid] == job.pids())
     """
-    assert in_owner("threaded", code, impostor) == "True"
+    assert in_owner("posix_spawn", code, impostor) == "True"

@@ -5,7 +5,7 @@ import pytest
 from tests.lane import has, needs
 
 if has("linux"):
-    from jobctl._kernel.proctree.ledger import Ledger
+    from jobctl._kernel.proctree.census import Ledger
 
 FAMILY = {1: (0, 1, 0), 2: (1, 2, 0), 3: (2, 4, 0)}
 

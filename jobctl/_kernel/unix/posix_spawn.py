@@ -13,6 +13,7 @@ import itertools
 import operator
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -43,7 +44,17 @@ def is_possible(options: dict[str, Any]) -> bool:
     needs_code = any(
         options.get(name) is not None for name in ("preexec_fn", "user", "group", "extra_groups")
     )
-    return not (needs_code or options.get("umask", -1) != -1 or are_green()) and _is_supported()
+    if needs_code or options.get("umask", -1) != -1 or are_green():
+        return False
+    # A debugger replaces Popen's own start in order to follow children, and a test to mock them.
+    return _popens_own() == _POPENS_OWN and _is_supported()
+
+
+def _popens_own() -> tuple[object, object]:
+    return getattr(subprocess.Popen, "_execute_child", None), vars(subprocess).get("_fork_exec")
+
+
+_POPENS_OWN = _popens_own()
 
 
 @functools.cache

@@ -28,6 +28,9 @@ from .forking import ForkGate
 
 _CHECK_SECONDS = 0.05
 
+# As it is now. A wrapper that the host adds later would expect to run in the host's own thread.
+_initialise_popen = subprocess.Popen.__init__
+
 
 def spawn(
     args: Any,
@@ -75,7 +78,7 @@ def spawn(
         # Popen checks the options and makes the pipes. Only its last step is replaced.
         process._execute_child = functools.partial(posix_spawn.execute_child, attend, process)
         try:
-            subprocess.Popen.__init__(process, command, **options)
+            _initialise_popen(process, command, **options)
         finally:
             del process._execute_child
 

@@ -7,9 +7,8 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from .._text import printable
-from .bounds import MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
-from .fields import RepeatedKey
+from .._checks import printable
+from .fields import MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, RepeatedKey
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from ... import Quantity, Resources
-from .._amounts import checked_amounts
+from .._checks import checked_amounts
 from .fields import Field
 
 MAX_NAMES = 16  # Each name is checked for every container of the namespace.

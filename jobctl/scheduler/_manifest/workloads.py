@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 from ... import Quantity
 from .._quotas import add_quota
-from .expansion import Expander
 from .fields import Field
 from .objects import Object, Objects
 from .pod_resources import PodResources, check_pod_layout, is_sidecar
 from .records import Container, Pod
-from .variables import PodContext, Variables, differs_by_replica
+from .variables import Expander, PodContext, Variables, differs_by_replica
 
 MAX_CONTAINERS = 100_000  # Over all replicas.
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from .bounds import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
-from .fields import RepeatedKey
+from .fields import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, RepeatedKey
 
 if TYPE_CHECKING or not yaml.__with_libyaml__:
     from yaml import SafeLoader
