@@ -1,9 +1,13 @@
 """Running a command and importing jobctl, against the standard library and processkit."""
 
 import compileall
+import statistics
 import subprocess
 import sys
 import threading
+import time
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 
 import jobctl
@@ -19,13 +23,50 @@ def against_subprocess() -> None:
     row(WORK, "`subprocess.run`", *best_times(OURS, PLAIN))
 
 
-def from_an_owner_with_threads() -> None:
+def in_cpu(function: Callable[[], object]) -> Timer:
+    """The CPU time of this process and its children together."""
+    import resource
+
+    def used() -> float:
+        both = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return sum(usage.ru_utime + usage.ru_stime for usage in both)
+
+    def timer(count: int) -> float:
+        before = used()
+        for _ in range(count):
+            function()
+        return used() - before
+
+    return timer
+
+
+def after_a_pause(function: Callable[[], object]) -> float:
+    """The median wall time of one call on a quiet machine, where the kernel makes a move wait."""
+    return statistics.median(timeit.repeat(function, lambda: time.sleep(0.1), number=1, repeat=25))
+
+
+def the_cost_of_true() -> None:
+    """From an owner with a second thread. `true` does nothing, so all of the cost shows."""
+
+    def plain() -> None:
+        subprocess.run(["true"])
+
+    def run() -> None:
+        jobctl.run(["true"], cpu=1, memory="256Mi")
+
     done = threading.Event()
-    thread = threading.Thread(target=done.wait)
-    thread.start()
-    row(f"{WORK}, beside a thread", "`subprocess.run`", *best_times(OURS, PLAIN))
+    threading.Thread(target=done.wait).start()
+    peer = "`subprocess.run`"
+    row("CPU of `jobctl.run` of `true`", peer, *best_times(in_cpu(run), in_cpu(plain), rounds=50))
+    with jobctl.Job(cpu=1, memory="256Mi") as job:
+        for work, start in {
+            "CPU of `job.popen` of `true`": lambda: job.popen(["true"]).wait(),
+            "The same by a fork (`umask=`)": lambda: job.popen(["true"], umask=0o22).wait(),
+        }.items():
+            row(work, peer, *best_times(in_cpu(start), in_cpu(plain), rounds=50))
+    times = map(after_a_pause, (run, plain))
+    row("Wall time of `jobctl.run` of `true`, after a pause", peer, *times)
     done.set()
-    thread.join()
 
 
 def against_processkit() -> None:
@@ -65,6 +106,6 @@ if __name__ == "__main__":
     if where() == "guest, v2":
         against_processkit()
     if where().startswith("Linux"):
-        from_an_owner_with_threads()
+        the_cost_of_true()
         from_a_large_owner()
         importing_jobctl()

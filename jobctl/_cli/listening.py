@@ -1,4 +1,4 @@
-"""``batch --listen``: a WSGI server on one thread, whose clients can hold only a few descriptors."""
+"""``batch --listen``: a WSGI server on one thread, whose clients hold only a few descriptors."""
 
 import argparse
 import contextlib

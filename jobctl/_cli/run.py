@@ -38,6 +38,8 @@ def main(argv: list[str]) -> int:
                     **for_relay,
                 )
         except OSError as error:
+            if survived := getattr(error, "result", None):  # Something could not be killed.
+                summary.publish(survived, limits, job.mechanism, None, options)
             if not (code := program.failure_code(error, options.command)):
                 raise
             console.say(f"cannot run {options.command[0]!r}: {error.strerror}")
