@@ -42,7 +42,12 @@ class Limiter:
         self._best_effort = best_effort
 
     def set_cpu_rate(self, nanocores: int | None) -> None:
-        if nanocores is not None and nanocores > (cores := system.processor_count()) * CORE:
+        # Counting the processors reads a file, and every machine has one.
+        if (
+            nanocores
+            and nanocores > CORE
+            and nanocores > (cores := system.processor_count()) * CORE
+        ):
             self.warnings.append(
                 f"a CPU limit of {from_nanos(nanocores)} cores is more than this machine's "
                 f"{cores}, so the job gets the whole machine. The unit is cores, not percent: "

@@ -33,7 +33,7 @@ class RunSlot:
 
     def __init__(self, read_cpu: Callable[[], float]) -> None:
         self.causes: list[str] = []
-        self.is_stopping = False
+        self.is_stopping = self.was_seen_empty = False
         self.grace: Grace | None = None
         self.enclosing_limit: int | None = None
         self.peak_bytes: int | None = None
@@ -43,10 +43,10 @@ class RunSlot:
         self._read_cpu = read_cpu
         self.cpu_used: float | None = None
 
-    def begin(self, group: Group, oom_events: int, oom_is_fatal: bool) -> None:
+    def begin(self, group: Group, oom_events: int, oom_is_fatal: bool, *, is_new: bool) -> None:
         """Note the figures that earlier runs have left."""
         self.ooms_before, self.oom_is_fatal = oom_events, oom_is_fatal
-        self._cpu_before = self._read_cpu()
+        self._cpu_before = 0.0 if is_new else self._read_cpu()
         self._enclosing_ooms_before = group.enclosing_ooms()[0]
 
     def cpu_seconds(self) -> float | None:

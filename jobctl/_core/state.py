@@ -217,7 +217,8 @@ class JobState(Nested):
                     "command to a job that is in use, or give each run a job of its own."
                 )
             self._slot, slot.release = slot, release
-            slot.begin(self._group, self._tracker.oom_events, self._oom_is_fatal)
+            ooms = self._tracker.oom_events
+            slot.begin(self._group, ooms, self._oom_is_fatal, is_new=self._is_private)
 
         self._change(begin)
 
@@ -246,7 +247,8 @@ class JobState(Nested):
         with self._lock, contextlib.suppress(OSError):
             if slot.grace:
                 return self._advance(slot.grace)
-            if self.closed or not self._others():
+            slot.was_seen_empty = self.closed or not self._others()
+            if slot.was_seen_empty:
                 return False
             if any(not grace.is_over for each in self.lineage() for grace in each._graces):
                 return True
@@ -453,7 +455,11 @@ class JobState(Nested):
     def _has_anything_to_end(self) -> bool:
         """Most runs leave nothing, and asking is far quicker than a kill."""
         with contextlib.suppress(OSError):
-            return bool(self._graces or (self._slot and self._slot.causes) or self._others())
+            slot = self._slot
+            if self._graces or (slot and slot.causes):
+                return True
+            # Nothing can have joined a private job since. Closing it looks once more in any case.
+            return not (self._is_private and slot and slot.was_seen_empty) and bool(self._others())
         return True
 
     def _end_tree(self, cause: str | None, timeout: float = KILL_SECONDS) -> list[int]:

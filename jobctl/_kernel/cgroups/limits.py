@@ -10,8 +10,6 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Mapping
-from types import MappingProxyType
 
 assert sys.platform == "linux"
 
@@ -25,8 +23,6 @@ from .accounting import Source
 from .directory import LEAF, Cgroup, if_present
 from .freezer import Freezer
 from .priority import CpuSharing
-
-Values = Mapping[str, object]  # By the name of their file.
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 PERIOD_US = 100_000
@@ -159,24 +155,18 @@ class CgroupControls(CpuSharing):
             raise diagnosis.missing_controller(action, controller, os.path.dirname(self.home.path))
         return group
 
-    def _set(
-        self, action: str, controller: str, values: Values, known: Values = MappingProxyType({})
-    ) -> None:
-        """Write files in order and read each back. If one fails, put the earlier ones back.
-
-        ``known`` has what any of them hold now, if the caller has just read that.
-        """
+    def _set(self, action: str, controller: str, values: dict[str, object]) -> None:
+        """Write files in order and read each back. If one fails, put the earlier ones back."""
         group = self._require(action, controller)
         with contextlib.ExitStack() as undo:
             undo.callback(self._copy_limits)
             for name, value in values.items():
-                if not (before := str(known.get(name) or group.read_all(name)[0]).strip()):
-                    raise unsupported(action, f"this kernel was built without {name}.")
-                if before == str(value):
-                    continue
-                files.write(f"{group.path}/{name}", value)
-                undo.callback(group.write, name, before)
-                if files.read(f"{group.path}/{name}", is_list=False).strip() != str(value):
+                try:
+                    before, after = files.exchange(group.file(name), value)
+                except FileNotFoundError:
+                    raise unsupported(action, f"this kernel was built without {name}.") from None
+                undo.callback(files.exchange, f"{group.path}/{name}", before)
+                if after != str(value):
                     raise unsupported(action, f"the kernel accepted {name} but did not keep it.")
             self._copy_limits()
             undo.pop_all()

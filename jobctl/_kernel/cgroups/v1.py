@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import sys
 
@@ -37,6 +38,11 @@ _MAPPED_PER_TABLE_BYTE = 128
 
 def _limit(size: int | None) -> int | None:
     return None if size is None or size >= UNLIMITED else size
+
+
+@functools.lru_cache(maxsize=1)
+def _counts_swap(base: str) -> bool:
+    return os.path.exists(f"{base}/{_RAM_AND_SWAP}")
 
 
 class V1Controls(CgroupControls):
@@ -90,12 +96,11 @@ class V1Controls(CgroupControls):
             return
         group = self._require("cap memory", "memory")
         size = UNLIMITED if size is None else whole_pages(size)
-        ram, both = map(files.number, group.read_all(_RAM, _RAM_AND_SWAP))
-        before = {_RAM: ram} if both is None else {_RAM: ram, _RAM_AND_SWAP: both}
-        # The limit on RAM may never be above the one on both.
-        names = reversed(before) if size > (ram or 0) else before
+        names = [_RAM, _RAM_AND_SWAP] if _counts_swap(os.path.dirname(group.path)) else [_RAM]
+        if size > (group.number(_RAM) or 0):
+            names.reverse()  # The limit on RAM may never be above the one on both.
         try:
-            self._set("cap memory", "memory", dict.fromkeys(names, size), before)
+            self._set("cap memory", "memory", dict.fromkeys(names, size))
         except OSError as error:
             if error.errno == errno.EBUSY:
                 raise memory_is_held(size) from None

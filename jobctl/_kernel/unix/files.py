@@ -172,6 +172,27 @@ def write(path: str, value: object) -> None:
     with_file(path, os.O_WRONLY, write_all)
 
 
+def exchange(path: str, value: object) -> tuple[str, str]:
+    """Write a short value, unless it is there already. Returns what was read before and after."""
+    text = str(value).encode()
+
+    def in_place(fd: int) -> tuple[str, str]:
+        try:
+            after = before = os.pread(fd, _CHUNK, 0).strip()
+            if before != text:
+                os.write(fd, text)
+                try:
+                    after = os.pread(fd, _CHUNK, 0).strip()
+                except OSError:
+                    os.write(fd, before)
+                    raise
+        except OSError as error:
+            raise OSError(error.errno, f"{error.strerror}, writing {value!r}", path) from None
+        return before.decode(), after.decode()
+
+    return with_file(path, os.O_RDWR, in_place)
+
+
 def _about(error: OSError, path: str) -> OSError:
     """Reads run in the caller's thread, where an OSError with no errno is a signal handler's."""
     return error if error.errno is None else OSError(error.errno, error.strerror, path)

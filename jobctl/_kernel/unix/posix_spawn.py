@@ -29,6 +29,7 @@ from .descriptors import Descriptor
 _libc = ctypes.CDLL(None)
 _Opaque = ctypes.c_uint64 * 64  # Room for any C library's attributes, or its file actions.
 _WORD_BITS = 8 * ctypes.sizeof(ctypes.c_ulong)
+_SignalSet = ctypes.c_ulong * (1024 // _WORD_BITS)
 _SETPGROUP, _SETSIGDEF, _SETSIGMASK, _SETSID = 0x2, 0x4, 0x8, 0x80
 _GLIBCS_SIGNALS = (32, 33)  # Unless told otherwise, it would leave these two ignored.
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR)
@@ -272,7 +273,7 @@ def _attributes(restore_signals: bool, new_session: bool, process_group: int) ->
 
 def _signal_set(numbers: Iterable[int]) -> object:
     """Not by ``sigaddset``, which refuses glibc's own signals."""
-    words = (ctypes.c_ulong * (1024 // _WORD_BITS))()
+    words = _SignalSet()
     for number in numbers:
         words[(number - 1) // _WORD_BITS] |= 1 << (number - 1) % _WORD_BITS
     return words
@@ -289,8 +290,13 @@ def _encode(word: Any) -> bytes:
 
 
 def _c_array(words: Iterable[bytes]) -> object:
-    ended = [*words, None]
-    return (ctypes.c_char_p * len(ended))(*ended)
+    listed = list(words)
+    return _array_type(1 << len(listed).bit_length())(*listed)  # The rest are null, which ends it.
+
+
+@functools.cache  # ctypes forgets these types, and making one takes longer than filling it.
+def _array_type(length: int) -> Any:
+    return ctypes.c_char_p * length
 
 
 @functools.cache
