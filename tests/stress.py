@@ -82,8 +82,8 @@ class Stress:
         except Interrupt:
             self.counts["interrupted"] += 1
 
-    def interrupt(self, *_):
-        if self.is_armed:
+    def interrupt(self, _, frame):
+        if self.is_armed and frame.f_code.co_name != "__del__":  # Python would drop it there.
             raise Interrupt
 
     def hoard(self, choices, _):

@@ -23,7 +23,7 @@ def find_python(*, with_packages: bool = False) -> str | None:
     for path in stated or "", *installed:
         name = os.path.basename(path).lower()
         is_python = "python" in name and name != "pythonservice.exe"  # pywin32's host.
-        if is_python and os.path.isabs(path) and os.access(path, os.X_OK):
+        if is_python and os.path.isabs(path) and os.path.isfile(path):
             return path
     return None
 

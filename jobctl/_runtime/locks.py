@@ -50,11 +50,6 @@ def only_to_exec() -> Iterator[None]:
         _about_to_exec.discard(_thread.get_ident())
 
 
-def is_forking() -> bool:
-    """Outside a step, only a fork holds the gate. A handler or a finalizer can run in its hooks."""
-    return bool(fork_gate._is_owned())  # type: ignore[attr-defined]
-
-
 def _in_child() -> None:
     if _thread.get_ident() not in _about_to_exec:
         _about_to_exec.clear()

@@ -27,7 +27,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from .locks import after_fork, is_forking
+from .locks import after_fork, fork_gate
 
 T = TypeVar("T")
 
@@ -223,6 +223,13 @@ def are_green() -> bool:
     """Whether gevent or eventlet has taken over threads or subprocesses."""
     modules = f"{_thread.start_new_thread.__module__} {subprocess.Popen.__module__}"
     return "gevent" in modules or "eventlet" in modules
+
+
+def is_forking() -> bool:
+    """Outside a step, only a fork holds the gate. A handler or a finalizer can run in its hooks."""
+    # Green threads all own a lock that was made before they took over, so none waits for it.
+    is_shared = type(fork_gate).__module__ == "_thread" and are_green()
+    return not is_shared and fork_gate._is_owned()  # type: ignore[attr-defined]
 
 
 def shielded(function: Callable[[], T]) -> T:

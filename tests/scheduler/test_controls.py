@@ -87,12 +87,12 @@ def test_submit_refuses_a_bad_value_at_once():
         pass
     bad = {
         ValueError: {
-            "grace": [-1, math.nan, math.inf],
+            "grace": [-1, math.nan, math.inf, None],
             "affinity": [[], [-1]],
             "priority": ["high"],
             "parent": [closed],
         },
-        TypeError: {"grace": ["5", None], "affinity": [0, "0-3", [0.5]], "parent": ["name"]},
+        TypeError: {"grace": ["5"], "affinity": [0, "0-3", [0.5]], "parent": ["name"]},
     }
     with Scheduler() as node:
         for kind, options in bad.items():
