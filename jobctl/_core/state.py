@@ -1,6 +1,7 @@
 """``JobState``: the one owner of a job's lock, kernel group, limits and events.
 
-Every change runs as a shielded step, under the lock. A read takes no lock. Nested jobs share one.
+Every change runs as a shielded step, under the lock. Nested jobs share one. A query of
+members or usage takes none.
 """
 
 from __future__ import annotations

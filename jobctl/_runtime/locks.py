@@ -12,7 +12,7 @@ A thread takes locks in this order. It may skip any, but it never goes back.
 5. Any one of: the fork gate, the dispatcher's, a watcher's, or a scheduler's ledger.
 
 No lock is held while waiting for a command. Every job needs those of the last level, so they are
-held only to change a table, or to open or close a descriptor.
+held only for a moment: to change a table, a descriptor or a cgroup's file.
 """
 
 import _thread

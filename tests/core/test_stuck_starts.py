@@ -179,3 +179,37 @@ def test_an_oom_during_a_start_does_not_take_the_owner_whose_memory_the_command_
             print(greedy.returncode, job.oom_events > 0, home.read("memory.oom.group"))
     """
     assert in_owner("posix_spawn", code) == "-9 True 1"
+
+
+def test_a_run_forks_where_no_signal_handler_runs():
+    code = """
+        import threading
+        main = threading.get_ident()
+        os.register_at_fork(before=lambda: print(threading.get_ident() == main, flush=True))
+        jobctl.run(["true"], umask=0o77)
+        jobctl.run(["true"], preexec_fn=int)
+    """
+    assert in_owner("posix_spawn", code).split() == ["False", "True"]
+
+
+def test_a_child_whose_pid_an_interrupt_kept_from_popen_is_reaped(job, monkeypatch):
+    real, children = subprocess._fork_exec, []
+
+    def fork_and_be_interrupted(*args):
+        children.append(real(*args))
+        until(job.pids)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(subprocess, "_fork_exec", fork_and_be_interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        job.popen(SLEEP)
+    assert not os.path.exists(f"/proc/{children[0]}")
+
+
+@either_way
+def test_a_program_that_cannot_be_looked_up_gives_popens_error(job, tmp_path, options):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(OSError, match="levels of symbolic links"):
+        job.popen(["loop"], env={"PATH": str(tmp_path)}, **options)
+    with pytest.raises(OverflowError):
+        job.popen(["true"], process_group=2**32, **options)

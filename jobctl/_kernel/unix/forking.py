@@ -22,6 +22,9 @@ from . import descriptors
 _NUMBER_SIZE = 10
 _ARRIVAL_SECONDS = 1
 
+# As it is now. A wrapper that the host adds later would expect to run in the host's own thread.
+initialise_popen = subprocess.Popen.__init__
+
 
 class ForkGate:
     """In ``preexec_fn`` the child writes its pid to one pipe, and then waits on another."""
@@ -43,15 +46,17 @@ class ForkGate:
         return self._arrived or getattr(self._process, "pid", None) or 0
 
     def create_child(self) -> None:
-        # Fork handlers take locks, which the host's own thread may hold, and they see its state.
+        # A hook expects the host's own thread. Without one a run keeps the fork away from there,
+        # since Ctrl+C inside a fork handler is lost, and can leave that library's lock held.
         run = current_step()
-        in_caller(self._fork) if run and run.has_waiting_caller else self._fork()
+        is_for_host = self._callers_hook is not None and run and run.has_waiting_caller
+        in_caller(self._fork) if is_for_host else self._fork()
 
     def _fork(self) -> None:
         options: dict[str, Any] = self._options | {"preexec_fn": self._wait_at_gate}
         try:
             with only_to_exec():
-                subprocess.Popen.__init__(self._process, self._args, **options)
+                initialise_popen(self._process, self._args, **options)
         except subprocess.SubprocessError:
             if self._arrived and (code := self._receive()):
                 raise OSError(code, os.strerror(code)) from None
@@ -96,7 +101,8 @@ class ForkGate:
         try:
             self._to_owner.close()
             # A signal handler can raise between Popen's fork and its noting the pid.
-            if not self.pid and self.wait_for_child(_ARRIVAL_SECONDS):
+            is_noted = getattr(self._process, "pid", None)
+            if not is_noted and (self._arrived or self.wait_for_child(_ARRIVAL_SECONDS)):
                 vars(self._process).update(pid=self._arrived, _child_created=True)
         finally:
             for descriptor in self._from_child, self._gate, self._opener:

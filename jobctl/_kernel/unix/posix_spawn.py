@@ -97,7 +97,7 @@ def execute_child(
         places = None if b"/" in path else _encode(os.pathsep.join(os.get_exec_path(env)))
         passed = set(map(operator.index, pass_fds))
         attributes = _attributes(restore_signals, new_session, process_group)
-        if min(passed, default=0) < 0:
+        if min(passed, default=0) < 0 or process_group >= 2**31:
             raise ValueError
     except (AttributeError, LookupError, TypeError, ValueError):
         raise Impossible from None  # A mistake, which Popen itself reports best.
@@ -238,8 +238,12 @@ def _search(name: bytes, places: bytes, folder: bytes | None) -> Iterator[bytes]
     """The files of this name in PATH. Looking is far quicker than trying to start each."""
     for place in places.split(b":"):
         path = b"%s/%s" % (place, name) if place else name
-        if os.access(os.path.join(folder, path) if folder else path, os.F_OK, effective_ids=True):
-            yield path
+        try:
+            os.stat(os.path.join(folder, path) if folder else path)
+        except OSError as error:
+            if error.errno in _NOT_THERE:
+                continue
+        yield path  # Any other error is for the attempt to report.
 
 
 def _find_child(thread: int) -> int:
