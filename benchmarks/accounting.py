@@ -27,9 +27,15 @@ AGAINST_PYWIN32 = [
         "i = query(handle, 1); (i['TotalUserTime'] + i['TotalKernelTime']) / 1e7",
     ),
     (
-        "A query and three fields",
+        "A query and three fields in seconds",
         f"{QUERY}; sample.user_seconds, sample.system_seconds, sample.active_processes",
         "i = query(handle, 1); i['TotalUserTime'] / 1e7, i['TotalKernelTime'] / 1e7,"
+        " i['ActiveProcesses']",
+    ),
+    (
+        "A query and three integer fields",
+        f"{QUERY}; sample.user_ns, sample.system_ns, sample.active_processes",
+        "i = query(handle, 1); i['TotalUserTime'] * 100, i['TotalKernelTime'] * 100,"
         " i['ActiveProcesses']",
     ),
     ("The bare query", QUERY, "query(handle, 1)"),
@@ -59,7 +65,7 @@ def on_linux(job: jobctl.Job) -> None:
 
 
 def on_windows(job: jobctl.Job) -> None:
-    """Both call the same export, which the stand-in makes return at once."""
+    """Both call the same export, which the stand-in makes answer at once with real values."""
     os.add_dll_directory(os.path.join(sysconfig.get_path("purelib"), "pywin32_system32"))
     for folder in "win32", "win32/lib":
         sys.path.append(os.path.join(sysconfig.get_path("purelib"), folder))
@@ -71,6 +77,7 @@ def on_windows(job: jobctl.Job) -> None:
     standin.instant()
     names = {"job": job, "sample": jobctl.Accounting(), "handle": handle}
     names["query"] = win32job.QueryInformationJobObject
+    assert job.query_accounting().user_ns == 5_001_234_567_800
     for work, ours, theirs in AGAINST_PYWIN32:
         times = best_times(statement(ours, **names), statement(theirs, **names), rounds=100)
         row(work, "pywin32", *times)

@@ -6,7 +6,9 @@ where nothing is enforced.
 
 import contextlib
 import os
+import shutil
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -60,6 +62,10 @@ while True: os.write(1, b"."), time.sleep(0.01)
 """
 _WAIT_FOR_CHILD = "subprocess.call(sys.argv[1:]), print(time.process_time())"
 _DESERT = "subprocess.Popen(sys.argv[1:], start_new_session=True)"
+_REPORT_CHILD = """
+child = subprocess.Popen([sys.executable, "-IS", "-c", "import sys; sys.stdin.read()"])
+print(child.pid, flush=True), child.wait()
+"""
 _OWN = """
 sys.path.insert(0, sys.argv[1])
 import jobctl
@@ -145,8 +151,8 @@ def _cpu_limit() -> Answer:
         assert process.stdin
         process.stdin.write(b"\n")
         cores = float(output.wait_for(lambda data: data.count(b"\n") == 2))
-        # A busy machine can only give it less.
-        return _qualified(job, "limits.cpu", cores <= 0.15, f"{cores:.2f} cores")
+        # A busy machine can only give it less. Others have measured Windows' caps a fifth over.
+        return _qualified(job, "limits.cpu", cores <= 0.2, f"{cores:.2f} cores")
 
 
 def _allocate(job: Job) -> tuple[int, str]:
@@ -214,6 +220,19 @@ def _owner_death() -> Answer:
         return (is_gone := output.ends()), "gone" if is_gone else "still running"
 
 
+def _python_on_path() -> Answer:
+    """The other proofs use this program's own interpreter, which may be another."""
+    if (python := shutil.which("python")) is None:
+        return True, "there is none"
+    command = [python, *_python(_REPORT_CHILD)[1:]]
+    with Job(best_effort=True) as job, _started(job.popen, command) as (_, output):
+        is_inside = int(output.wait_for(lambda data: b"\n" in data)) in job.pids()
+        measured = f"that of {python} is {'inside' if is_inside else 'outside'}"
+        if "containment" in job.unenforced:
+            return False, f"{measured}; it is a packaged app: run an installed python.exe instead"
+        return is_inside, measured
+
+
 PROOFS: dict[str, tuple[str, Callable[[], Answer]]] = {
     "cpu_limit": ("a spinner under 100m gets about 0.10 cores", _cpu_limit),
     "memory_limit": ("a command that wants 192Mi gets at most 64Mi", _memory_limit),
@@ -224,6 +243,8 @@ PROOFS: dict[str, tuple[str, Callable[[], Answer]]] = {
     "grandchild_kill": ("an orphan in its own session is gone after kill()", _grandchild_kill),
     "owner_death": ("a member is gone once its owner has been killed", _owner_death),
 }
+if sys.platform == "win32":
+    PROOFS["python_on_path"] = ("a child of the `python` on PATH is in its job", _python_on_path)
 
 
 def attempt(check: str) -> Finding:

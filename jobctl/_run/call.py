@@ -156,19 +156,30 @@ def _is_redirected() -> bool:
     return sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
 
 
+class _TextForStream(codecs.BufferedIncrementalDecoder):
+    """Undoes a child's line ends, which a text stream adds again. A progress bar's CR stays."""
+
+    def __init__(self) -> None:
+        super().__init__("replace")
+
+    def _buffer_decode(self, input: Any, errors: str, final: bool) -> tuple[str, int]:
+        whole = input.removesuffix(os.linesep[:-1].encode())  # It may be half of a line end.
+        text, used = codecs.utf_8_decode(whole, errors, final)
+        return text.replace(os.linesep, "\n"), used
+
+
 def _show_output(options: dict[str, Any]) -> None:
     """In a notebook, ``sys.stdout`` is the cell, and the real one is the server's terminal."""
     is_taken = any(options.get(name) for name in ("capture_output", "on_output"))
     if is_taken or options.get("max_output") is not None or not _is_redirected():
         return
-    decoder = codecs.getincrementaldecoder("utf-8")
     names = (name for name in ("stdout", "stderr") if options.get(name) is None)
-    streams = {name: (getattr(sys, name), decoder("replace")) for name in names}
+    streams = {name: (getattr(sys, name), _TextForStream()) for name in names}
 
     def show(name: str, piece: str | bytes) -> None:
-        stream, characters = streams.get(name, (None, None))
-        if stream and characters:
-            stream.write(piece if isinstance(piece, str) else characters.decode(piece))
+        stream, text = streams.get(name, (None, None))
+        if stream and text:
+            stream.write(piece if isinstance(piece, str) else text.decode(piece))
 
     options["on_output"] = show
 

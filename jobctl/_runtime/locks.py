@@ -9,10 +9,11 @@ A thread takes locks in this order. It may skip any, but it never goes back.
 2. A job's, which the jobs nested in it share.
 3. The one that all handles to a job share, in any process: the outermost job's first.
 4. Under systemd, the one for moving this process to a scope. With no cgroup, a job's census.
-5. Any one of: the fork gate, the dispatcher's, a watcher's, or a scheduler's ledger.
+5. Any one of: the fork gate, the dispatcher's, a watcher's, a scheduler's ledger, or on Windows
+   that of the tree of CPU rates.
 
 No lock is held while waiting for a command. Every job needs those of the last level, so they are
-held only for a moment: to change a table, a descriptor or a cgroup's file.
+held only for a moment: to change a table, a rate, a descriptor or a cgroup's file.
 """
 
 import _thread

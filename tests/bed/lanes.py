@@ -40,6 +40,7 @@ STANDIN = "kernel cli monitor scheduler docs project bed core/accounting core/st
 LAUNCHER = (
     "core/accounting core/call core/job core/joining core/nesting core/ownership core/self_limit"
     " kernel/fast_reads kernel/windows_asking kernel/windows_nesting kernel/windows_quirks"
+    " core/limits kernel/windows_cores"
 )
 V2 = (
     "core/accounting core/enforcement core/limits core/nesting core/placement core/self_limit"
@@ -56,8 +57,8 @@ LANES = {
     "posix-no-proc": Lane(partial(unprivileged.run, proc=False), "",      "core", "posix", partial(unprivileged.why_missing, proc=False)),
     "wine":          Lane(wine.run,                             WINE,     "values core kernel", "wine windows"),
     "wine-3.14":     Lane(partial(wine.run, version="3.14"),    WINE,     "values kernel", "wine"),
-    "standin":       Lane(partial(wine.run, standin=True),      MINGW,    STANDIN, "standin limits windows"),
-    "standin-3.14":  Lane(partial(wine.run, version="3.14", standin=True, venv=True), MINGW, LAUNCHER),
+    "standin":       Lane(partial(wine.run, standin=16),        MINGW,    STANDIN, "standin limits windows"),
+    "standin-3.14":  Lane(partial(wine.run, version="3.14", standin=6, venv=True), MINGW, LAUNCHER),
     "layout":        Lane(native.run,                           f"{MINGW} gcc-mingw-w64-i686-win32", "layout"),
     "guest-v2":      Lane(partial(guest.run, mode="v2"),        QEMU,     V2, "guest disposable v2"),
     "guest-v1":      Lane(partial(guest.run, mode="v1"),        QEMU,     "", "guest disposable v1"),

@@ -151,6 +151,15 @@ static Job *own_job(void) {
 
 static DWORD my_GetActiveProcessorCount(WORD group);
 
+/* What a test has asked for, or else what the lane poses as. 0 means the true count. */
+static DWORD processors(void) {
+    char text[8] = "";
+    DWORD error = GetLastError();
+    GetEnvironmentVariableA("JOBCTL_STANDIN_PROCESSORS", text, sizeof text);
+    SetLastError(error);
+    return shared->settings[PROCESSORS] ?: atoi(text);
+}
+
 static BOOL mask_is_legal(ULONG64 mask) {
     DWORD count = my_GetActiveProcessorCount(0);
     return mask && (count >= 64 || !(mask >> count));
@@ -440,7 +449,13 @@ static __attribute__((noinline)) BOOL find_and_query(HANDLE handle, int class, v
 }
 
 static BOOL my_QueryInformationJobObject(HANDLE handle, int class, void *buffer, DWORD size, DWORD *written) {
-    if (instant && class == JobObjectBasicAccountingInformation) return TRUE;
+    if (instant && class == JobObjectBasicAccountingInformation) {
+        /* A long build's figures. Zeros would flatter whoever makes fewer numbers, since Python keeps small ones. */
+        *(JOBOBJECT_BASIC_ACCOUNTING_INFORMATION *)buffer = (JOBOBJECT_BASIC_ACCOUNTING_INFORMATION){
+            {.QuadPart = 50012345678}, {.QuadPart = 7500000}, {.QuadPart = 50012345678}, {.QuadPart = 7500000},
+            1234567, 40, 3, 0};
+        return TRUE;
+    }
     return find_and_query(handle, class, buffer, size, written);
 }
 
@@ -469,19 +484,19 @@ static BOOL my_GetQueuedCompletionStatus(HANDLE port, DWORD *message, ULONG_PTR 
 }
 
 static DWORD my_GetActiveProcessorCount(WORD group) {
-    DWORD count = shared->settings[PROCESSORS];
+    DWORD count = processors();
     if (!count) return GetActiveProcessorCount(group);
     if (group == ALL_PROCESSOR_GROUPS) return count;
     return group * 64u < count ? min(64, count - group * 64) : fail(ERROR_INVALID_PARAMETER);
 }
 
 static DWORD my_GetActiveProcessorGroupCount(void) {
-    DWORD count = shared->settings[PROCESSORS];
+    DWORD count = processors();
     return count ? (count + 63) / 64 : GetActiveProcessorGroupCount();
 }
 
 static BOOL my_GetProcessAffinityMask(HANDLE process, DWORD_PTR *allowed, DWORD_PTR *present) {
-    DWORD count = shared->settings[PROCESSORS];
+    DWORD count = processors();
     if (!GetProcessAffinityMask(process, allowed, present)) return FALSE;
     if (count && *allowed == *present) *allowed = *present = count >= 64 ? ~0ull : (1ull << count) - 1;
     return TRUE;

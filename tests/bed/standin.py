@@ -197,7 +197,7 @@ def handle_count(pid: int | None = None) -> int:
 
 
 def instant(on: bool = True) -> None:
-    """Make the basic accounting query succeed at once and write nothing, to time its callers."""
+    """Make the basic accounting query give a long build's figures at once, to time its callers."""
     _dll.set_instant(on)
 
 

@@ -18,9 +18,8 @@ FACTS = frozenset({"windows", "wine", "jobs", "kernel", "disposable"})
 STANDIN_FACTS = FACTS | {"standin", "limits"}
 
 
-def run(
-    command: Command, version: str = "3.11", *, standin: bool = False, venv: bool = False
-) -> int:
+def run(command: Command, version: str = "3.11", *, standin: int = 0, venv: bool = False) -> int:
+    """`standin` is the number of processors that the stand-in poses as, or 0 for plain Wine."""
     python = pythons.windows(version)
     env = environment(set(STANDIN_FACTS if standin else FACTS)) | {
         "PYTHONPATH": windows_path(ROOT),
@@ -28,6 +27,7 @@ def run(
     }
     if standin:
         env["PYTHONPATH"] += ";" + windows_path(BED / "site")
+        env["JOBCTL_STANDIN_PROCESSORS"] = str(standin)
         env["JOBCTL_STANDIN"] = windows_path(_standin())
         env["JOBCTL_STANDIN_STATE"] = windows_path(command.scratch / "standin.state")
     if venv:

@@ -1,4 +1,4 @@
-"""Ctrl+C and Ctrl+Break, which the console itself sends to the command."""
+"""Ctrl+C and Ctrl+Break, which the console itself sends to a command that is on it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ... import Job, RunResult
+from ..._kernel.windows.graceful_stop import on_our_console
 from ..signals import CONTROL_C_EXIT, ENDING
 from .shutdown import Shutdown, members
 
@@ -22,7 +23,13 @@ class Audience(contextlib.ExitStack):
     """Tells which members of a job have had a signal that jobctl got."""
 
     def of(self, number: int, job: Job) -> list[int]:
-        return members(job) if number == signal.SIGBREAK else []
+        # With a grace, each command leads a group of its own. A supervisor's Ctrl+Break misses it,
+        # and cannot be told from the keyboard's. Asking twice is better than never asking.
+        return _on_console(job) if number == signal.SIGBREAK and not job._state.grace else []
+
+
+def _on_console(job: Job) -> list[int]:
+    return sorted(on_our_console().intersection(members(job)))
 
 
 class Relay(contextlib.ExitStack):
@@ -47,8 +54,8 @@ class Relay(contextlib.ExitStack):
         if number == signal.SIGINT and self._shutdown.signal:
             with contextlib.suppress(OSError):  # The run reports any survivors.
                 self._job.kill()
-        # With a grace the command is in a new process group, where Ctrl+C does not reach it.
-        elif number == signal.SIGBREAK or self._grace:
+        # Ctrl+C reaches neither a new process group, as with a grace, nor a windowed program.
+        elif number == signal.SIGBREAK or self._grace or not _on_console(self._job):
             self._shutdown.begin(number, Audience().of(number, self._job))
 
     def chose_its_exit(self, result: RunResult) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from ..common import attempts, close_pipes, job_is_full, no_such_process
 from ..protocol import Group, Start
 from . import constants as c
 from . import graceful_stop, kernel32, processes
+from .cpu_rate import around_caller, tree_lock
 from .limits import JobLimits
 from .quirks import launchers, programs
 
@@ -41,7 +43,7 @@ ENDS_WITH_LAUNCHER = (
 
 class Membership(JobLimits, Group):
     _name: str | None
-    _has_grace = _allows_breakaway = _is_detached = _ends_with_launcher = False
+    _has_grace = _is_detached = _ends_with_launcher = False
 
     def spawn(self, args: Any, options: dict[str, Any], start: Start) -> subprocess.Popen[Any]:
         """Created suspended, assigned and resumed, since ``Popen`` cannot pass on a job."""
@@ -62,8 +64,8 @@ class Membership(JobLimits, Group):
         # Made in two steps, so that a failure inside __init__ still leaves us the process to end.
         process: subprocess.Popen[Any] = subprocess.Popen.__new__(subprocess.Popen)
         try:
-            with _no_error_dialogs():
-                suspended = {**options, "creationflags": flags | c.CREATE_SUSPENDED}
+            with _no_error_dialogs(), self._leaving_later_jobs() as leaving:
+                suspended = {**options, "creationflags": flags | leaving | c.CREATE_SUSPENDED}
                 subprocess.Popen.__init__(process, args, **suspended)
             start.admit(process.pid, join)
         except BaseException:
@@ -74,16 +76,42 @@ class Membership(JobLimits, Group):
             raise
         return process
 
+    @contextlib.contextmanager
+    def _leaving_later_jobs(self) -> Iterator[int]:
+        """Yields the flag by which a command leaves the caller's jobs that this one is not inside.
+
+        A child is born in all of its parent's jobs, and could then never join a job that is older
+        than ``limit_self``'s, if that has been used. And an unused one would land inside the limit.
+        """
+
+        def lend(job: Membership, change: int) -> None:
+            with tree_lock:
+                if job._is_open:
+                    job.lend_breakaway(change)
+
+        with contextlib.ExitStack() as stack:
+            with tree_lock:
+                kept = {*self.enclosing_jobs(), self}
+                later = list(itertools.takewhile(lambda j: j not in kept, around_caller[::-1]))
+                later *= all(job.has_reports for job in later)  # Never out of someone else's.
+                for job in later:
+                    lend(job, 1)
+                    stack.callback(lend, job, -1)
+            yield c.CREATE_BREAKAWAY_FROM_JOB if later else 0
+
     def _risk_of(self, pid: int) -> str | None:
         """Note what cannot be promised for a new command."""
-        self._ends_with_launcher |= launchers.holds_our_children
+        is_tied = launchers.holds_our_children and bool(
+            {*self.enclosing_jobs(), self} & {*around_caller}
+        )
+        self._ends_with_launcher |= is_tied
         if programs.is_packaged(pid):
             self._doubt_containment()
             return _PACKAGED
-        if self._allows_breakaway and processes.is_launcher(pid):
+        if self.allows_breakaway and processes.is_launcher(pid):
             self._doubt_containment()
             return _SILENT_BREAKAWAY
-        if self._is_detached and launchers.holds_our_children:
+        if self._is_detached and is_tied:
             self.lacks |= {"detach"}
             return ENDS_WITH_LAUNCHER
         return None
@@ -140,8 +168,9 @@ class Membership(JobLimits, Group):
         nests_in_launcher = pid == os.getpid() and launchers.is_innermost()
         if nests_in_launcher:
             launchers.look_past()  # Afterwards no child of ours can.
+        is_ours = is_new or missing[0]._is_placed or os.getpid() in (pid, *processes.ancestors(pid))
         for job in missing:
-            job._enter(pid, process)
+            job._enter(pid, process, is_ours=is_ours)
             launchers.holds_our_children |= nests_in_launcher
         if not is_new and programs.is_packaged(pid):
             self._doubt_containment()
@@ -159,13 +188,13 @@ class Membership(JobLimits, Group):
                 break
         raise job_is_full(limit)
 
-    def _enter(self, pid: int, process: int) -> None:
-        self.prepare_for(process)
+    def _enter(self, pid: int, process: int, *, is_ours: bool) -> None:
+        self.prepare_for(process, is_ours=is_ours)
         # "Access denied" is the answer for a process that is exiting, and for a conflict. It may
         # also be that of a killed job, which looks empty until its last victim is torn down.
         for _ in attempts(_LEAVING_SECONDS):
             if self._try_to_enter(pid, process):
-                self.parent_is_fixed = True
+                self.note_member(is_caller=pid == os.getpid())
                 if pid != os.getpid():
                     self._keep_name_in([pid])
                 return

@@ -13,13 +13,14 @@ from typing import Any
 
 from ..._values.result import Reason
 from . import constants as c
+from . import cpu_rate, system
 from .job_object import KILLED_EXIT_CODE
 from .job_object import create_group as create_group
 from .job_object import open_group as open_group
 from .names import list_names as list_names
 from .port import port as port
 from .pump import Pump
-from .system import capacity as capacity
+from .quirks import launchers
 from .system import processor_count as processor_count
 
 KILLED = KILLED_EXIT_CODE
@@ -32,6 +33,11 @@ MEMORY_MEASURE = (
 NO_IO_REASON = "this system keeps no I/O figures for jobs. It needs Windows 10 or later."
 
 _UNHANDLED_EXCEPTIONS = (c.STATUS_BREAKPOINT, 0xE06D7363, 0xE0434352)  # And C++'s, and .NET's.
+
+
+def capacity() -> tuple[int, int]:
+    launchers.look_past()
+    return system.capacity(cpu_rate.own_nanocores())
 
 
 def exit_reason(returncode: int) -> Reason:

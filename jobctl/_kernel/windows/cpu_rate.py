@@ -1,14 +1,18 @@
 """``set_cpu_rate``: a job's cap on CPU, or its weight.
 
-Windows takes a rate, which is a share of the enclosing job's. So this keeps track of how many cores
-a full rate is worth, and writes the rate again when that changes.
+Windows takes a rate, which is a share of the cap of the job around this one. So that cores mean
+cores, this module knows which of this process's jobs lies inside which, and writes a rate again
+whenever a cap around it changes. A job lies inside its ``parent``. With none, it lies inside the
+jobs that this process itself had joined by then, such as ``limit_self``'s.
 """
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import threading
 from ctypes import byref, sizeof
-from typing import Self
+from typing import Any, Self
 
 assert sys.platform == "win32"
 
@@ -26,58 +30,147 @@ DROPPED = "Windows accepted the setting but did not keep it. It needs Windows 10
 
 _Rate = s.JOBOBJECT_CPU_RATE_CONTROL_INFORMATION
 
+# A change to one job reaches others that do not share its lock, so the whole tree has this one.
+tree_lock = threading.RLock()
+# The jobs that this process has joined, outermost first. It never leaves one, even a closed one.
+around_caller: list[Any] = []
+
+
+def own_nanocores() -> int:
+    """What the caps around this process leave it."""
+    with tree_lock:
+        return around_caller[-1]._allowance() if around_caller else system.enclosing_cpu()
+
 
 class CpuRate(Nested):
     def __init__(self, job: int, notes: Notes, parent: Self | None, *, is_new: bool) -> None:
         super().__init__(parent)
         self.handle, self._notes = job, notes
-        self.parent_is_fixed = not is_new  # Its first member fixes which job it nests in.
-        self._may_lie_past_launcher = False
+        self._is_placed = not is_new  # Its first member fixes which job it lies inside.
+        self._is_open = True
+        self._enclosing: CpuRate | None = None
+        self._enclosed: dict[CpuRate, None] = {}
+        self._closing_rate: int | None = None
+        self._may_lie_past_launcher = is_new and not parent and launchers.is_innermost()
         if parent:
-            self._guessed_parent_nanocores = parent._allowance()
             notes.is_nested = True
-        elif processes.is_in_job(kernel32.CURRENT_PROCESS, job):
-            # The job around it cannot be seen from here.
-            self._guessed_parent_nanocores = system.machine_cpu()
-        else:
-            if notes.is_shared and not notes.parent_nanocores:  # Other handles rely on the note.
-                launchers.look_past()
-            self._may_lie_past_launcher = is_new and launchers.is_innermost()
-            self._guessed_parent_nanocores = system.enclosing_cpu()
-        if is_new:
-            notes.parent_nanocores = self._guessed_parent_nanocores
+        elif notes.is_shared and not notes.parent_nanocores:  # Other handles rely on the note.
+            launchers.look_past()
+        with tree_lock:
+            if is_new:
+                self._place(parent or next(reversed(around_caller), None))
+                whole = self._enclosing._allowance() if self._enclosing else system.enclosing_cpu()
+                notes.parent_nanocores = self._guess = whole
+            elif processes.is_in_job(kernel32.CURRENT_PROCESS, job):
+                self._guess = system.machine_cpu()  # The job around it cannot be seen from here.
+            else:
+                self._guess = own_nanocores()
 
     @property
-    def _parent_nanocores(self) -> int:
-        """The nanocores that the job's rate is a share of."""
-        return self._notes.parent_nanocores or self._guessed_parent_nanocores
+    def _whole(self) -> int:
+        """The nanocores that the job's rate is a share of. Its maker notes that for all handles."""
+        return self._notes.parent_nanocores or self._guess
 
     def _allowance(self) -> int:
-        self.follow_parent()
-        return rates.allowance(system.capped_rate(self.handle), self._parent_nanocores)
+        """What a full rate is worth inside this job."""
+        whole = self._enclosing._allowance() if self._enclosing else self._whole
+        rate = system.capped_rate(self.handle) if self._is_open else self._closing_rate
+        return rates.allowance(rate, whole)
 
-    def follow_parent(self) -> None:
-        """Rescale the rate to the same number of cores, since a cap around it may have changed."""
-        if self.parent:
-            self._rescale(self.parent._allowance())
+    def enclosing_jobs(self) -> list[CpuRate]:
+        """Those that this process knows of, outermost first."""
+        return [*self._enclosing.enclosing_jobs(), self._enclosing] if self._enclosing else []
 
-    def prepare_for(self, process: int) -> None:
-        """The first process decides this job's parent. Rescale the rate to the same cores."""
-        if self.parent:
-            self.follow_parent()
-        elif not self.parent_is_fixed:
-            # Windows does not say which job a process is in, so any is taken for ours.
-            is_in_a_job = processes.is_in_job(process, None)
-            self._may_lie_past_launcher &= is_in_a_job
-            self._rescale(system.enclosing_cpu() if is_in_a_job else system.machine_cpu())
+    def _place(self, enclosing: CpuRate | None) -> None:
+        if self._enclosing:
+            self._enclosing._enclosed.pop(self, None)
+        self._enclosing = enclosing
+        if enclosing:
+            enclosing._enclosed[self] = None
 
-    def _look_past_launcher(self) -> None:
-        """This can take a process, so it is put off until a cap needs it."""
-        if self.parent:
-            self.parent._look_past_launcher()
-        elif self._may_lie_past_launcher and launchers.is_innermost():
+    def prepare_for(self, process: int, *, is_ours: bool) -> None:
+        """Windows nests a job inside the jobs of its first member.
+
+        It does not say which those are. One that ``is_ours``, this process or a descendant, is in
+        ours. For any other, the whole machine gives a cap that may be too low, but never too high.
+        """
+        with tree_lock:
+            if not (self._is_placed or self.parent):
+                self._place(next((j for j in around_caller[::-1] if j._holds(process)), None))
+                is_inside = is_ours and processes.is_in_job(process, None)
+                self._may_lie_past_launcher &= is_inside
+                self._rescale(_outside_nanocores() if is_inside else system.machine_cpu())
+            self.follow_enclosing()
+
+    def _holds(self, process: int) -> bool:
+        return self._is_open and processes.is_in_job(process, self.handle)
+
+    def note_member(self, *, is_caller: bool) -> None:
+        with tree_lock:
+            self._is_placed = True
+            if is_caller:
+                around_caller.append(self)
+
+    def follow_enclosing(self) -> None:
+        """Catch up with the caps around this job, which another process may have changed."""
+        with tree_lock:
+            for job in [*self.enclosing_jobs(), self][1:]:
+                job._rescale(0)
+
+    def _rescale(self, outside: int) -> None:
+        """Keep the cap's worth in cores, and those of the jobs inside.
+
+        ``outside`` is what a full rate is worth, if none of our own jobs encloses this one.
+        """
+        whole = self._enclosing._allowance() if self._enclosing else outside
+        if whole != self._whole:
+            if self._is_open:
+                if rate := system.capped_rate(self.handle):
+                    rate = rates.rescaled(rate, self._notes.wanted_nanocores, self._whole, whole)
+                    self._set_rate("cap CPU", _CAP, rate)
+                self._notes.parent_nanocores = whole
+            self._guess = whole
+            self._rescale_enclosed()
+
+    def _rescale_enclosed(self) -> None:
+        for job in self._enclosed:
+            job._rescale(0)
+
+    def cpu(self) -> int | None:
+        with tree_lock:
+            if (rate := system.capped_rate(self.handle)) is None:
+                return None
+            wanted = self._notes.wanted_nanocores
+            return rates.as_written(rate, wanted, self._whole, system.machine_cpu())
+
+    def set_cpu_rate(self, nanocores: int | None) -> None:
+        outermost = next(iter(self.enclosing_jobs()), self)
+        # This can take a process, so it is put off until a cap needs it.
+        must_look = nanocores and outermost._may_lie_past_launcher and launchers.is_innermost()
+        if must_look:
             launchers.look_past()
-            self._rescale(system.enclosing_cpu())
+        with tree_lock:
+            if must_look:
+                outermost._rescale(_outside_nanocores())
+            self.follow_enclosing()
+            if nanocores is not None:
+                self._set_rate("cap CPU", _CAP, rates.cpu_rate(nanocores, self._whole))
+            elif system.capped_rate(self.handle) is not None:  # Clearing none is an error.
+                self._set_rate("lift the CPU cap", 0, 0)
+            self._notes.wanted_nanocores = nanocores or 0
+            self._rescale_enclosed()
+
+    def leave_tree(self) -> None:
+        """Before the handle closes. Jobs inside one around the caller still depend on it."""
+        with tree_lock:
+            self.leave_parent()
+            self._is_open = False
+            if self in around_caller:
+                self._guess = self._whole
+                with contextlib.suppress(OSError):  # Its owner has lifted the cap in any case.
+                    self._closing_rate = system.capped_rate(self.handle)
+            else:
+                self._place(None)
 
     def check_parent_is_reachable(self) -> None:
         """A first member that skipped the parent would take the job out of it for good."""
@@ -90,31 +183,6 @@ class CpuRate(Nested):
                 "Windows nests a job in its parent when it gets its first member. "
                 "Start that one through the Job that made it.",
             )
-
-    def _rescale(self, whole: int) -> None:
-        if whole != self._parent_nanocores:
-            if rate := system.capped_rate(self.handle):
-                rate = rates.rescaled(
-                    rate, self._notes.wanted_nanocores, self._parent_nanocores, whole
-                )
-                self._set_rate("cap CPU", _CAP, rate)
-            self._notes.parent_nanocores = whole
-
-    def cpu(self) -> int | None:
-        rate = system.capped_rate(self.handle)
-        return None if rate is None else rates.nanocores(rate, self._parent_nanocores)
-
-    def set_cpu_rate(self, nanocores: int | None) -> None:
-        if nanocores is not None:
-            self._look_past_launcher()
-        self.follow_parent()
-        if nanocores is not None:
-            self._set_rate("cap CPU", _CAP, rates.cpu_rate(nanocores, self._parent_nanocores))
-        elif (
-            system.capped_rate(self.handle) is not None
-        ):  # Clearing what was never set is an error.
-            self._set_rate("lift the CPU cap", 0, 0)
-        self._notes.wanted_nanocores = nanocores or 0
 
     def set_cpu_weight(self, nanocores: int) -> None:
         if system.capped_rate(self.handle) is not None:
@@ -153,3 +221,8 @@ class CpuRate(Nested):
         kernel32.SetInformationJobObject(
             self.handle, c.JobObjectCpuRateControlInformation, byref(info), sizeof(info)
         )
+
+
+def _outside_nanocores() -> int:
+    """What the jobs of other programs leave this process. A job that it joins hides them."""
+    return int(around_caller[0]._whole) if around_caller else system.enclosing_cpu()

@@ -20,7 +20,7 @@ _user32.IsWindowVisible.argtypes = (HWND,)
 _user32.PostMessageW.argtypes = (HWND, UINT, WPARAM, LPARAM)
 
 
-def windows_of(pids: set[int]) -> dict[int, list[int]]:
+def windows_of(pids: set[int], *, hidden_too: bool) -> dict[int, list[int]]:
     """Each process's main windows: the visible ones, or with none the hidden ones."""
     visible: dict[int, list[int]] = {}
     hidden: dict[int, list[int]] = {}
@@ -36,7 +36,7 @@ def windows_of(pids: set[int]) -> dict[int, list[int]]:
         return True
 
     _user32.EnumWindows(_Visitor(visit), 0)
-    return hidden | visible
+    return hidden | visible if hidden_too else visible
 
 
 def close(window: int) -> bool:

@@ -39,15 +39,19 @@ def _mark_name(pid: int, process: int) -> str:
 def ask_to_leave(job: int, pids: list[int]) -> list[int]:
     """Returns those reached. One that is still starting may have no console or window yet."""
     reached: set[int] = set()
-    console = _on_our_console()
+    console = on_our_console()
     for pid, mark in _leaders(job, console.intersection(pids)):
         group = _group_of(job, pid, console)
+        # Ctrl+Break ends most programs at once, so one that shows a window must not get it.
+        if shown := _close_windows(job, group, hidden_too=False):
+            reached |= {pid, *shown}
+            continue
         if kernel32.WaitForSingleObject(mark, 0) != c.WAIT_OBJECT_0:
             if not kernel32.GenerateConsoleCtrlEvent(c.CTRL_BREAK_EVENT, pid):
                 continue
             kernel32.SetEvent(mark)
         reached |= group
-    return sorted(reached | _close_windows(job, set(pids) - reached))
+    return sorted(reached | _close_windows(job, set(pids) - reached, hidden_too=True))
 
 
 def send_signal(job: int, pids: list[int], number: int) -> None:
@@ -56,8 +60,11 @@ def send_signal(job: int, pids: list[int], number: int) -> None:
             if process is not None:
                 with contextlib.suppress(PermissionError):  # It is exiting already.
                     kernel32.TerminateProcess(process, _TERMINATED_EXIT_CODE)
-    elif number in (c.CTRL_C_EVENT, c.CTRL_BREAK_EVENT):
-        leaders = [pid for pid, _ in _leaders(job, _on_our_console().intersection(pids))]
+    elif number == c.CTRL_C_EVENT:
+        reason = "Windows cannot aim it at some processes only. Send CTRL_BREAK_EVENT."
+        raise unsupported("send CTRL_C_EVENT", reason)
+    elif number == c.CTRL_BREAK_EVENT:
+        leaders = [pid for pid, _ in _leaders(job, on_our_console().intersection(pids))]
         sent = [kernel32.GenerateConsoleCtrlEvent(number, pid) for pid in leaders]
         if pids and not any(sent):
             raise unsupported(
@@ -66,12 +73,10 @@ def send_signal(job: int, pids: list[int], number: int) -> None:
                 "Give the job a grace, or start the command with CREATE_NEW_PROCESS_GROUP.",
             )
     else:
-        raise ValueError(
-            f"Windows has no signal {number}: use SIGTERM, CTRL_C_EVENT or CTRL_BREAK_EVENT"
-        )
+        raise ValueError(f"Windows has no signal {number}: use SIGTERM or CTRL_BREAK_EVENT")
 
 
-def _on_our_console() -> set[int]:
+def on_our_console() -> set[int]:
     count, room = 64, 0
     while count > room:
         pids = (ctypes.c_uint32 * (room := 2 * count))()
@@ -110,7 +115,7 @@ def _group_of(job: int, leader: int, console: set[int]) -> set[int]:
     return {leader, *console.intersection(descendants(leader, family))}
 
 
-def _close_windows(job: int, pids: set[int]) -> set[int]:
+def _close_windows(job: int, pids: set[int], *, hidden_too: bool) -> set[int]:
     """Returns the processes that had any."""
     if not pids:
         return set()
@@ -118,7 +123,7 @@ def _close_windows(job: int, pids: set[int]) -> set[int]:
         from . import desktop
     except OSError:  # Nano Server has no user32.
         return set()
-    windows = desktop.windows_of(pids)
+    windows = desktop.windows_of(pids, hidden_too=hidden_too)
     return {
         pid
         for pid, _ in processes.members(job, windows)

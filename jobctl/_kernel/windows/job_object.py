@@ -20,6 +20,7 @@ from ..protocol import Group, Report, Settings
 from . import constants as c
 from . import graceful_stop, kernel32, processes, usage
 from .assign import ENDS_WITH_LAUNCHER, Membership
+from .cpu_rate import around_caller
 from .events import Events
 from .quirks import programs
 from .shared_state import Mutex, Notes
@@ -94,6 +95,7 @@ class JobObject(Membership):
             self._suspension = Suspension(handle, notes)
             undo.callback(self.leave_parent)
             super().__init__(handle, notes, parent, is_new=is_new)
+            undo.callback(self.leave_tree)
             if settings:
                 self.set_ownership(True)
                 if settings.allow_breakaway:
@@ -110,11 +112,11 @@ class JobObject(Membership):
                 raise error._advise("To run without it, pass best_effort=True.") from None
             self.lacks |= {"allow_breakaway"}
         else:
-            self._allows_breakaway = True
+            self.allows_breakaway = True
 
     def _catch_up_with_parent(self) -> None:
+        self.follow_enclosing()
         if self.parent:
-            self.follow_parent()
             self._notes.parent_is_suspended = self.parent.is_suspended()
 
     def query_memory(self) -> MemoryUsage:
@@ -234,7 +236,8 @@ class JobObject(Membership):
 
     def _is_shared_nest(self) -> bool:
         """Whether other handles can reach a nested job or its parents. No message tells of them."""
-        return self.parent is not None and any(group._name for group in self.lineage())
+        around = self.enclosing_jobs()
+        return bool(around) and any(job._notes.is_shared for job in (*around, self))
 
     def detach(self) -> str | None:
         pids = kernel32.pids(self.handle)
@@ -250,10 +253,12 @@ class JobObject(Membership):
     def close(self, timeout: float) -> list[int]:
         self.events.close()
         self._mutex.close()
-        self.leave_parent()
+        self.leave_tree()
         with kernel32.closing(self.handle), contextlib.ExitStack() as stack:
             stack.callback(self._notes.close)
             stack.callback(self._forget_victims)
+            if self.has_reports and self in around_caller:
+                self.lend_breakaway(1)  # For good: it limits nothing now, and we lose the handle.
             if not self.owns:
                 return []
             if processes.is_in_job(kernel32.CURRENT_PROCESS, self.handle):

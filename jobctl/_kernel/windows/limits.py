@@ -15,16 +15,18 @@ from ..common import format_bytes, memory_is_held, unsupported
 from . import constants as c
 from . import kernel32, processes, usage
 from . import structs as s
-from .cpu_rate import DROPPED, CpuRate
+from .cpu_rate import DROPPED, CpuRate, tree_lock
 
 _PAGE = 4096
+_BREAKAWAY = c.JOB_OBJECT_LIMIT_BREAKAWAY_OK
 
 
 _Extended = s.JOBOBJECT_EXTENDED_LIMIT_INFORMATION
 
 
 class JobLimits(CpuRate):
-    owns = False
+    owns = allows_breakaway = False
+    _breakaways: int | None = None  # Starts that are leaving this job, once there has been one.
 
     def enclosing_limits(self) -> tuple[int | None, int | None]:
         if self.parent is None:
@@ -45,10 +47,11 @@ class JobLimits(CpuRate):
                 raise memory_is_held(size)
         wanted = _with_flag(before, c.JOB_OBJECT_LIMIT_JOB_MEMORY, size is not None)
         wanted.JobMemoryLimit = size or 0
-        peak = self.possible_peak(before.PeakJobMemoryUsed)
+        raw_peak = usage.raw_peak(self.handle)
+        peak = self.possible_peak(raw_peak)
         self._replace("cap memory", before, wanted)
         self._notes.earlier_peak_bytes = peak
-        self._notes.earlier_raw_peak_bytes = before.PeakJobMemoryUsed
+        self._notes.earlier_raw_peak_bytes = raw_peak
 
     def possible_peak(self, raw_bytes: int) -> int:
         """Windows may count a refused commit in its peak, so cut that to the limit at the time."""
@@ -128,8 +131,14 @@ class JobLimits(CpuRate):
 
     def allow_breakaway(self) -> None:
         before = kernel32.query(self.handle, _Extended)
-        wanted = _with_flag(before, c.JOB_OBJECT_LIMIT_BREAKAWAY_OK, True)
+        wanted = _with_flag(before, _BREAKAWAY, True)
         self._replace("allow breakaway", before, wanted)
+
+    def lend_breakaway(self, change: int) -> None:
+        """Allow breakaway while any start needs it. Left on, it lets launchers' children out."""
+        with tree_lock:
+            self._breakaways = (self._breakaways or 0) + change
+            self._write(kernel32.query(self.handle, _Extended), self.owns)
 
     def set_soft_memory(self, size: int) -> None:
         size = max(size - size % _PAGE, _PAGE)
@@ -158,6 +167,8 @@ class JobLimits(CpuRate):
         self._write(wanted, self.owns)
         try:
             after = kernel32.query(self.handle, _Extended)
+            if self._breakaways is not None:  # Another thread may have lent it, or taken it back.
+                after, wanted = (_with_flag(each, _BREAKAWAY, False) for each in (after, wanted))
             if _settings(after) != _settings(wanted):
                 raise unsupported(action, DROPPED)
         except OSError:
@@ -172,9 +183,13 @@ class JobLimits(CpuRate):
             basic.LimitFlags &= ~c.JOB_OBJECT_LIMIT_JOB_TIME
             basic.LimitFlags |= c.JOB_OBJECT_LIMIT_PRESERVE_JOB_TIME
         try:
-            kernel32.SetInformationJobObject(
-                self.handle, c.JobObjectExtendedLimitInformation, byref(info), sizeof(info)
-            )
+            with tree_lock:
+                if self._breakaways is not None:
+                    is_allowed = self.allows_breakaway or self._breakaways > 0
+                    info = _with_flag(info, _BREAKAWAY, is_allowed)
+                kernel32.SetInformationJobObject(
+                    self.handle, c.JobObjectExtendedLimitInformation, byref(info), sizeof(info)
+                )
         except OSError as error:
             has_mask = basic.LimitFlags & c.JOB_OBJECT_LIMIT_AFFINITY
             is_invalid = error.winerror == c.ERROR_INVALID_PARAMETER
@@ -208,7 +223,7 @@ def _least(*limits: int | None) -> int | None:
 
 def _settings(info: _Extended) -> tuple[int | None, ...]:
     """All that must read back."""
-    breakaway = info.BasicLimitInformation.LimitFlags & c.JOB_OBJECT_LIMIT_BREAKAWAY_OK
+    breakaway = info.BasicLimitInformation.LimitFlags & _BREAKAWAY
     return _memory(info), _max_pids(info), _mask(info), _priority_class(info), breakaway
 
 

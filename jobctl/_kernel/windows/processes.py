@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from ctypes import byref, c_int32, c_uint32, c_uint64, c_void_p, create_unicode_buffer, sizeof
 
@@ -14,6 +15,17 @@ from ..common import descendants, no_such_process
 from . import constants as c
 from . import kernel32
 from . import structs as s
+
+_LAUNCHER = re.compile(
+    r"""\\(
+        scripts\\[^\\]+  # A virtual environment's python.exe, or a script that pip has installed.
+        | \.local\\bin\\[^\\]+  # The same from uv.
+        | local\\python\\bin\\[^\\]+  # The aliases of Python's install manager,
+        | pythonsoftwarefoundation\.pythonmanager_[^\\]+\\[^\\]+  # and the manager itself.
+        | (pyw?|pyw?manager|uv[xw]?)\.exe
+    )$""",
+    re.VERBOSE,
+)
 
 
 def open_process(pid: int, rights: int) -> int:
@@ -113,13 +125,12 @@ def launched_by(root: int) -> list[int]:
 
 
 def is_launcher(pid: int) -> bool:
-    """py.exe, a virtual environment's python.exe, or a script that pip has installed."""
+    """A program that only starts a Python, and keeps it in a job of its own."""
     try:
         with kernel32.closing(open_process(pid, 0)) as process:
-            *_, folder, name = image_path(process).lower().split("\\")
+            return _LAUNCHER.search(image_path(process).lower()) is not None
     except (ProcessLookupError, PermissionError):
         return False
-    return folder == "scripts" or name in ("py.exe", "pyw.exe")
 
 
 def family(root: int) -> dict[int, int]:

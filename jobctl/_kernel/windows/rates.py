@@ -17,6 +17,13 @@ def nanocores(rate: int, whole: int) -> int:
     return -(-rate * whole // FULL_RATE)
 
 
+def as_written(rate: int, wanted: int, whole: int, machine: int) -> int:
+    """What a rate is worth, or the nanocores that were asked for if only rounding lies between."""
+    worth = nanocores(rate, whole)
+    is_rounding = cpu_rate(wanted, whole) == rate and 0 <= (wanted - worth) * FULL_RATE < machine
+    return wanted if is_rounding else worth
+
+
 def allowance(rate: int | None, whole: int) -> int:
     """What a full rate is worth inside a job. A job with no cap passes on its own ``whole``."""
     return nanocores(rate or FULL_RATE, whole)

@@ -43,9 +43,8 @@ def enclosing_cpu() -> int:
     return rates.allowance(rate, rates.allowance(_ceiling(launchers.outer_rate), machine_cpu()))
 
 
-def capacity() -> tuple[int, int]:
-    launchers.look_past()
-    cpu = enclosing_cpu()
+def capacity(cpu: int) -> tuple[int, int]:
+    """``cpu`` is what the caps around this process leave it."""
     if (
         kernel32.GetActiveProcessorGroupCount() == 1
     ):  # With more, a mask describes only one of them.

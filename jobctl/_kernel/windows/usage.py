@@ -56,6 +56,14 @@ def commit(job: int) -> int | None:
     return _member_totals(job)[0] if info is None else int(info.JobMemory)
 
 
+def raw_peak(job: int) -> int:
+    """The extended limits have it too, but only as wide as a pointer."""
+    info = kernel32.query_if_known(job, s.JOBOBJECT_MEMORY_USAGE_INFORMATION)
+    return int(
+        (info or kernel32.query(job, s.JOBOBJECT_EXTENDED_LIMIT_INFORMATION)).PeakJobMemoryUsed
+    )
+
+
 def soft_limit(job: int) -> int | None:
     info = kernel32.query_if_known(job, s.JOBOBJECT_NOTIFICATION_LIMIT_INFORMATION)
     if info is None or not info.LimitFlags & c.JOB_OBJECT_LIMIT_JOB_MEMORY:
@@ -69,7 +77,7 @@ def query_memory(job: int, possible_peak: Callable[[int], int]) -> MemoryUsage:
         charged = whole.JobMemory
     limits = kernel32.query(job, s.JOBOBJECT_EXTENDED_LIMIT_INFORMATION)
     is_capped = limits.BasicLimitInformation.LimitFlags & c.JOB_OBJECT_LIMIT_JOB_MEMORY
-    peak = limits.PeakJobMemoryUsed
+    peak = (whole or limits).PeakJobMemoryUsed
     if not peak and kernel32.query(job, s.JOBOBJECT_BASIC_ACCOUNTING_INFORMATION).TotalProcesses:
         peak = None  # No process runs on nothing, so the figure is not being kept.
     elif (possible := possible_peak(peak)) < peak:

@@ -13,7 +13,8 @@ assert sys.platform == "win32"
 SYNCHRONIZE, PROCESS_QUERY_LIMITED_INFORMATION = 0x100000, 0x1000
 TH32CS_SNAPPROCESS, WAIT_TIMEOUT = 0x2, 0x102
 INVALID_HANDLE_VALUE = c_void_p(-1).value
-_REST = 50  # After listing the processes, wait this many times as long as that took.
+_REST = 50  # After listing the processes, wait this many times as long as that took,
+_LEAST_REST = 10  # or 0.1 s if that is less, but never under this many. It can take 0.1 s itself.
 
 
 class PROCESSENTRY32W(ctypes.Structure):
@@ -126,4 +127,5 @@ class ProcessTree:
                 # An older process is the child of an earlier holder of that pid.
                 if child.created >= parent.created and child.update():
                     members[pid] = child
-        self._next_scan = started + min(_REST * (time.perf_counter() - started), 0.1)
+        cost = time.perf_counter() - started
+        self._next_scan = started + max(min(_REST * cost, 0.1), _LEAST_REST * cost)
