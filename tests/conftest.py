@@ -1,3 +1,4 @@
+import ctypes
 import importlib.util
 import os
 import shlex
@@ -20,6 +21,9 @@ from tests.lane import FACTS, IS_PLAIN_PYTEST, SLOW, has
 
 # That lane needs Wine and a cross-compiler.
 collect_ignore = ["layout"] if IS_PLAIN_PYTEST else []
+
+if has("windows"):  # A runner can pass down "ignore Ctrl+C", which every command would inherit.
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
 
 settings.register_profile(
     "quick",

@@ -23,10 +23,23 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           architecture: ${{ matrix.architecture }}
-      - run: python -m jobctl doctor --verify
+      - run: python -m jobctl doctor --verify 2>&1 | tee doctor.txt
+        shell: bash
       # Several of the tests' packages have no 32-bit wheels.
       - if: ${{ !cancelled() && matrix.architecture == 'x64' }}
-        run: python tests/run.py --setup --strict
+        run: python tests/run.py --setup --strict 2>&1 | tee tests.txt
+        shell: bash
+      - if: ${{ always() && matrix.architecture == 'x64' }}
+        run: grep "This Windows:" tests.txt >unconfirmed.txt
+        shell: bash
+      - if: ${{ always() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: windows-${{ matrix.python }}-${{ matrix.architecture }}
+          path: |
+            doctor.txt
+            tests.txt
+            unconfirmed.txt
 
   macos:
     runs-on: macos-latest

@@ -482,8 +482,8 @@ class Job(Meter):
     def send_signal(self, signal: int) -> None:
         """Send ``signal`` to every member but the caller.
 
-        One that this system cannot send is a ``ValueError``. Windows has those of
-        ``Popen.send_signal``. Example: ``job.send_signal(signal.SIGHUP)``.
+        One that this system cannot send is a ``ValueError``. Windows has ``SIGTERM`` and
+        ``CTRL_BREAK_EVENT``. Example: ``job.send_signal(signal.SIGHUP)``.
         """
         self._state.send_signal(arguments.whole_number("a signal", signal, 0))
 

@@ -1,5 +1,6 @@
-"""A pytest plugin that lists each collected test with the facts that it needs, as JSON."""
+"""A pytest plugin that lists each collected test with the facts that it needs and its lines."""
 
+import inspect
 import json
 from pathlib import Path
 
@@ -11,11 +12,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_finish(session):
-    needs = {
-        item.nodeid: [
-            *(fact for mark in item.iter_markers("needs") for fact in mark.args),
-            *(fact for fixture, fact in FIXTURE_FACTS.items() if fixture in item.fixturenames),
-        ]
-        for item in session.items
-    }
-    Path(session.config.getoption("census")).write_text(json.dumps(needs))
+    census = {}
+    for item in session.items:
+        needs = [fact for mark in item.iter_markers("needs") for fact in mark.args]
+        needs += [fact for fixture, fact in FIXTURE_FACTS.items() if fixture in item.fixturenames]
+        lines, first = inspect.getsourcelines(item.function)
+        census[item.nodeid] = {"needs": needs, "lines": [first, first + len(lines)]}
+    Path(session.config.getoption("census")).write_text(json.dumps(census))

@@ -6,9 +6,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 from typing import BinaryIO
-from xml.etree import ElementTree
 
-from tests.bed import choice, pythons
+from tests.bed import choice, journal, pythons
 from tests.bed.cache import ROOT, SetupError
 from tests.bed.lanes import LANES
 from tests.bed.process import Command
@@ -42,7 +41,7 @@ def check(scratch: Path, output: BinaryIO) -> Counter[str]:
 
 def test(name: str, pytest_args: list[str], scratch: Path, output: BinaryIO) -> Counter[str]:
     """Run a lane's tests, or those that `pytest_args` gives the paths of."""
-    lane, report = LANES[name], scratch / "report.xml"
+    lane, report = LANES[name], scratch / "journal"
     args = list(pytest_args)
     if not any(re.search(r"^(\./)?tests\b|\.py(::|$)", arg) for arg in args):
         args += [f"--files={lane.files}", f"--needing={lane.needing}"]
@@ -54,15 +53,14 @@ def test(name: str, pytest_args: list[str], scratch: Path, output: BinaryIO) -> 
         args += paths
     elif name.startswith("guest"):
         _files(args)
-    args = ["-q", "--color=no", "-p", "no:cacheprovider", f"--junitxml={report}", *args]
-    status = lane.run(Command(["python", *PYTEST, *args], scratch, output, output))
-
-    counts = Counter()
-    if report.exists():
-        for case in ElementTree.parse(report).iter("testcase"):
-            tags = {child.tag for child in case}
-            failed, skipped = tags & {"failure", "error"}, "skipped" in tags
-            counts["failed" if failed else "skipped" if skipped else "passed"] += 1
+    plugins = ["-p", "no:cacheprovider", "-p", "tests.bed.journal", f"--journal={report}"]
+    args = ["python", *PYTEST, "-q", "--color=no", *plugins, *args]
+    command = Command(args, scratch, output, output)
+    while (status := lane.run(command)) and (lost := journal.unfinished(report)):
+        output.write(f"\nFAILED {lost[0]}: pytest ended in it. The rest follow.\n".encode())
+        journal.write(report, lost[0], "failed")
+    counts = journal.count(report)
+    counts["failed"] += counts.pop("begun", 0)
     if not counts["failed"] and (status or not counts["passed"]):
         why = "ran no test" if status in (0, NO_TESTS) else f"ended with status {status}"
         output.write(f"{name} {why}\n".encode())

@@ -1,7 +1,11 @@
 """No test meets a Windows Python for the first time in the Windows workflow, unless it says why."""
 
 import json
+import re
+import subprocess
 import sys
+
+import pytest
 
 from tests.bed import cache, choice, native, suite, wine
 from tests.bed.lanes import LANES
@@ -9,6 +13,7 @@ from tests.lane import needs
 
 # What the workflow has and Wine cannot: a real kernel, and requirements-primary.txt.
 WINE_LACKS = {"enforcement", "not wine", "primary"}
+UNIX_WORDS = re.compile(r"""\[["'](sh|bash|sleep|true|cat)["']|/proc/|/dev/|preexec_fn""")
 
 
 def runs(lane, facts, test, needed):
@@ -19,28 +24,62 @@ def runs(lane, facts, test, needed):
     )
 
 
-@needs("primary", "linux")
-def test_each_test_of_the_windows_workflow_runs_under_wine_or_needs_what_wine_lacks(tmp_path):
-    census = tmp_path / "census.json"
+@pytest.fixture(scope="module")
+def untried(tmp_path_factory):
+    """The workflow's tests that no lane here runs on a Windows Python."""
+    census = tmp_path_factory.mktemp("census") / "census.json"
     options = ["--collect-only", "-p", "no:cacheprovider", "-p", "tests.bed.census"]
     cache.call(
         sys.executable, *suite.PYTEST, *options, f"--census={census}", "tests", cwd=cache.ROOT
     )
     workflow = {
-        test: needed
-        for test, needed in json.loads(census.read_text()).items()
-        if runs(LANES["native"], {*native.WINDOWS_FACTS, "primary"}, test, needed)
+        test: about
+        for test, about in json.loads(census.read_text()).items()
+        if runs(LANES["native"], {*native.WINDOWS_FACTS, "primary"}, test, about["needs"])
     }
-    untried = {
-        test: needed
-        for test, needed in workflow.items()
-        if not runs(LANES["wine"], wine.FACTS, test, needed)
-        and not runs(LANES["standin"], wine.STANDIN_FACTS, test, needed)
+    found = {
+        test: about
+        for test, about in workflow.items()
+        if not runs(LANES["wine"], wine.FACTS, test, about["needs"])
+        and not runs(LANES["standin"], wine.STANDIN_FACTS, test, about["needs"])
     }
-    for test, needed in untried.items():
-        print(test, "needs", ", ".join(sorted(WINE_LACKS.intersection(needed))))
-    assert len(workflow) > len(untried) > 0
-    assert [test for test, needed in untried.items() if WINE_LACKS.isdisjoint(needed)] == []
+    assert len(workflow) > len(found) > 0
+    return found
+
+
+@needs("primary", "linux")
+def test_each_test_of_the_windows_workflow_runs_under_wine_or_needs_what_wine_lacks(untried):
+    for test, about in untried.items():
+        print(test, "needs", ", ".join(sorted(WINE_LACKS.intersection(about["needs"]))))
+    assert [test for test, about in untried.items() if WINE_LACKS.isdisjoint(about["needs"])] == []
+
+
+def unix_lines(files, scratch):
+    """Each file and line that names what Windows lacks. mypy knows that of the standard library."""
+    options = ["--platform=win32", "--check-untyped-defs", "--follow-imports=skip"]
+    options += ["--config-file=", "--no-site-packages", f"--cache-dir={scratch}"]
+    mypy = [sys.executable, "-m", "mypy", *options, *files]
+    said = subprocess.run(mypy, cwd=cache.ROOT, capture_output=True, text=True).stdout
+    assert re.search("^(Success|Found).* source file", said, re.M), said
+    found = re.findall(r"^(\S+):(\d+): error: Module (?:\S+ )?has no attribute", said, re.M)
+    for file in files:
+        lines = enumerate((cache.ROOT / file).read_text().splitlines(), 1)
+        found += [(file, number) for number, line in lines if UNIX_WORDS.search(line)]
+    return {(file, int(number)) for file, number in found}
+
+
+@needs("primary", "linux")
+def test_those_that_wine_never_runs_name_nothing_that_only_unix_has(untried, tmp_path):
+    (planted := tmp_path / "planted.py").write_text("import os\ndef f():\n os.fork()\n ['sh']")
+    files = {test.partition("::")[0] for test in untried}
+    found = unix_lines([*files, str(planted)], tmp_path / "cache")
+    assert found >= {(str(planted), 3), (str(planted), 4)}
+    assert not {
+        f"{test}, line {number}"
+        for test, about in untried.items()
+        for file, number in found
+        if test.startswith(f"{file}::") and number in range(*about["lines"])
+    }
 
 
 def test_every_file_that_a_lane_names_exists():

@@ -8,11 +8,11 @@ import textwrap
 import pytest
 
 from tests.cli.commands import JOBCTL, jobctl, running
-from tests.lane import needs
-from tests.workloads import SPIN, python
+from tests.lane import has, needs
+from tests.workloads import PYTHON, SPIN, python
 
 CHECKS = ["cpu_limit", "memory_limit", "oom_verdict", "pid_limit", "accounting", "suspend"]
-CHECKS += ["grandchild_kill", "owner_death"]
+CHECKS += ["grandchild_kill", "owner_death", *["python_on_path"] * has("windows")]
 
 
 def verify():
@@ -54,6 +54,19 @@ def test_limits_that_are_only_stored_fail_and_the_report_names_them():
     failed = result.stdout.splitlines()[-1].removeprefix("failed: ").split(", ")
     assert {"cpu_limit", "memory_limit", "oom_verdict", "accounting"} <= set(failed)
     assert not {"grandchild_kill", "owner_death"} & set(failed)
+
+
+@needs("standin")
+def test_it_says_if_the_python_on_path_is_a_packaged_app(tmp_path, monkeypatch):
+    from jobctl._cli import proofs
+
+    monkeypatch.setenv("PATH", f"{os.path.dirname(PYTHON)};{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    assert proofs.attempt("python_on_path").passed
+    monkeypatch.setattr("jobctl._kernel.windows.quirks.programs.is_packaged", lambda pid: True)
+    with pytest.warns(RuntimeWarning, match="packaged"):
+        finding = proofs.attempt("python_on_path")
+    assert not finding.passed and "packaged app" in finding.measured
 
 
 @needs("watched")

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import jobctl
-from tests.lane import SLOW, needs
+from tests.lane import SLOW, has, needs
 from tests.workloads import (
     KILLED,
     MI,
@@ -48,7 +48,9 @@ def test_the_cpu_cap_holds_the_sum_of_the_tree_until_it_is_lifted():
     with jobctl.Job(resources={"requests": {"cpu": "100m"}, "limits": {"cpu": "200m"}}) as job:
         for _ in range(4):
             job.popen(SPIN)
-        until(lambda: 0.16 < cores_used(job, 1) < 0.24, 3 * PATIENCE)
+        # Others have measured Windows' caps a fifth over, and in bursts.
+        seconds, most = (3, 0.3) if has("windows") else (1, 0.24)
+        until(lambda: 0.16 < cores_used(job, seconds) < most, 3 * PATIENCE)
         job.set_cpu_rate(None)
         until(lambda: cores_used(job, 0.5) > 0.35)
         assert "requests.cpu" not in job.unenforced

@@ -47,7 +47,7 @@ def test_a_finalizer_on_a_thread_that_holds_a_lock_waits_for_nothing(job, outsid
     assert member.wait(PATIENCE) == KILLED
 
 
-@needs("kernel")
+@needs("kernel", "not wine")  # Wine keeps a name for as long as it remembers a member.
 def test_the_name_of_a_dropped_job_is_free_at_once(name):
     for _ in range(20 // SLOW):
         job = jobctl.Job(name=name)

@@ -119,7 +119,8 @@ def test_two_jobs_share_their_parents_cap():
         start, before = time.monotonic(), parent.query_accounting().cpu_seconds
         seconds = 6 if has("windows") else 1.5  # Windows may meet a cap in bursts, 0.6 s apart.
         until(lambda: parent.query_accounting().cpu_seconds - before > seconds, 60)
-        assert seconds / (time.monotonic() - start) < 0.58  # A busy machine can only give less.
+        # A busy machine can only give less. Others have measured Windows' caps a fifth over.
+        assert seconds / (time.monotonic() - start) < (0.7 if has("windows") else 0.58)
         assert all(child.query_accounting().cpu_seconds > 0.3 for child in children)
 
 

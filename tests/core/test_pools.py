@@ -525,6 +525,7 @@ def test_an_exception_at_any_step_of_a_start_leaves_no_worker_waiting(program, m
                 nonlocal step
                 file = os.path.basename(frame.f_code.co_filename)
                 is_ours = "workers" in file or file.startswith("popen")
+                is_ours |= os.name == "nt" and file == "steps.py"  # There a start is a step.
                 if os.getpid() == parent and is_ours and event == "c_return":
                     if (step := step - 1) < 0:
                         raise KeyboardInterrupt

@@ -57,6 +57,8 @@ def test_the_readmes_first_command_works_with_nothing_installed():
     words = [sys.executable if word == "python" else word for word in shlex.split(command)[2:]]
     done = subprocess.run([sys.executable, "-ES", *words], cwd=ROOT, capture_output=True, text=True)
 
+    output[0] = subprocess.check_output(words[-1:], text=True).strip()
+
     def shape(lines):
         return [re.sub(r"(wall|CPU|peak memory|mechanism:) [\w.-]+", r"\1", line) for line in lines]
 

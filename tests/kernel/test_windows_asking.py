@@ -1,5 +1,7 @@
 """Whom Ctrl+Break is aimed at. The stand-in plays the console."""
 
+import signal
+import subprocess
 from subprocess import PIPE
 
 import pytest
@@ -10,7 +12,7 @@ from tests.workloads import KILLED, PATIENCE, SLEEP, python, script
 
 pytestmark = needs("standin")
 
-CTRL_BREAK, SIGTERM = 1, 15
+CTRL_C, CTRL_BREAK, SIGTERM = 0, 1, 15
 
 
 def listener(job, answer):
@@ -75,3 +77,53 @@ def test_signals_are_those_of_popen(standin):
         process = job.popen(SLEEP)
         job.send_signal(SIGTERM)
         assert process.wait(PATIENCE) == 1
+
+
+def test_ctrl_c_is_refused_since_it_would_reach_nobody(standin):
+    with jobctl.Job(grace=1) as job:
+        process = job.popen(SLEEP)
+        with pytest.raises(jobctl.UnsupportedError, match="CTRL_BREAK_EVENT"):
+            job.send_signal(CTRL_C)
+        job.kill()
+    assert standin.events_sent(CTRL_C, process.pid) == 0
+
+
+def test_a_console_program_that_shows_a_window_is_asked_to_close_it(standin, monkeypatch):
+    from jobctl._kernel.windows import desktop
+
+    with jobctl.Job(grace=PATIENCE) as job:
+        process = job.popen(SLEEP)
+        monkeypatch.setattr(desktop, "windows_of", lambda *_, **__: {process.pid: [1]})
+        monkeypatch.setattr(desktop, "close", lambda _: process.kill() or True)
+        assert job.terminate()
+    assert standin.events_sent(CTRL_BREAK, process.pid) == 0
+
+
+def wrapped(standin, number, *options):
+    """`jobctl run` gets a signal that its command does not. Returns the pid and how it ended."""
+    code = """
+        import signal, sys, threading
+        from jobctl._cli import main
+        number = int(sys.argv.pop(1))
+        def press():
+            sys.stdin.read()
+            signal.raise_signal(number)
+        threading.Thread(target=press, daemon=True).start()
+        sys.exit(main())
+    """
+    command = python("import os, time; print(os.getpid(), flush=True); time.sleep(600)")
+    args = python(code, int(number), "run", *options, "--", *command)
+    with subprocess.Popen(args, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as wrapper:
+        pid = int(wrapper.stdout.readline())
+        return pid, wrapper.communicate(timeout=PATIENCE)[1]
+
+
+def test_ctrl_c_ends_a_command_that_is_not_on_the_console(standin):
+    standin.remove_console()
+    _, said = wrapped(standin, signal.SIGINT, "--grace", "0")
+    assert said.startswith("jobctl: killed")
+
+
+def test_a_supervisors_ctrl_break_is_passed_on_to_a_command_with_a_grace(standin):
+    pid, _ = wrapped(standin, signal.SIGBREAK, "--grace", "2")
+    assert standin.events_sent(CTRL_BREAK, pid) == 1

@@ -36,6 +36,7 @@ def test_a_job_with_only_a_console_host_left_is_empty(job):
     host = leave_a_console_host(job)
     assert job.wait(PATIENCE) and not host.is_gone()
     assert job.run(exits()).leftover_pids == []
+    job.close()
     assert host.is_gone()
 
 
@@ -50,7 +51,7 @@ def test_a_console_host_that_is_leaving_does_not_fill_the_job(job, monkeypatch):
 
 def in_venv(launcher, code):
     if has("standin"):  # The probe is isolated, so it has to be told to load the stand-in.
-        load = f"import _ctypes; _ctypes.LoadLibrary({os.environ['JOBCTL_STANDIN']!r})"
+        load = f"import _ctypes; _ctypes.LoadLibrary({os.environ['JOBCTL_STANDIN']!r}); "
         patch = (
             "real = launcher.bare_command; launcher.bare_command = lambda *args: "
             f"[*real(*args)[:-1], {load!r} + real(*args)[-1]]"
@@ -123,12 +124,18 @@ def test_nor_is_a_launcher_in_a_job_that_allows_breakaway(venv_python):  # noqa:
 @needs("limits")
 @pytest.mark.parametrize(
     ("steps", "is_tied"),
-    [("limit start detach", True), ("limit detach start", True), ("start limit detach", False)],
+    [
+        ("limit make start detach", True),
+        ("limit make detach start", True),
+        ("make limit start detach", False),
+        ("make start limit detach", False),
+    ],
 )
 def test_a_detached_job_says_when_it_would_end_with_a_launcher(venv_python, steps, is_tied):  # noqa: F811
     calls = {"limit": "jobctl.limit_self()", "start": f"job.popen({READ!r}, stdin=-1)"}
-    lines = [calls.get(step, "job.detach()") for step in steps.split()]
-    code = "\n".join(["job = jobctl.Job()", *lines, "print(*job.unenforced); job.kill()"])
+    calls |= {"make": "job = jobctl.Job()", "detach": "job.detach()"}
+    lines = [calls[step] for step in steps.split()]
+    code = "\n".join([*lines, "print(*job.unenforced); job.kill()"])
     done = subprocess.run(in_venv(venv_python, code), capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["detach"] * is_tied
     assert ("will still end when this program does" in done.stderr) == is_tied
@@ -194,3 +201,37 @@ def test_a_true_peak_outlasts_a_lower_limit(standin, job):
     assert job.query_memory().peak_bytes == 900 * MI
     standin.job().report(peak=100 << 30)
     assert job.query_memory().peak_bytes == 900 * MI
+
+
+@pytest.mark.parametrize(
+    ("path", "is_launcher"),
+    [
+        (".local/bin/ruff.exe", True),
+        ("tools/uvx.exe", True),
+        ("AppData/Local/Python/bin/python3.exe", True),
+        ("Windows/py.exe", True),
+        ("tools/bin/happy.exe", False),
+    ],
+)
+def test_a_launcher_is_known_by_its_path(outsider, tmp_path, path, is_launcher):
+    from jobctl._kernel.windows import processes
+
+    (program := tmp_path / path).parent.mkdir(parents=True)
+    shutil.copy(os.environ["COMSPEC"], program)
+    launcher = outsider([program, "/c", os.environ["COMSPEC"]], stdin=PIPE, stdout=PIPE)
+    (child,) = until(psutil.Process(launcher.pid).children)
+    assert (processes.launched_by(launcher.pid) == [child.pid]) == is_launcher
+
+
+def test_a_peak_is_read_where_it_is_64_bits_wide(standin, job, monkeypatch):
+    from jobctl._kernel.windows import kernel32, structs
+
+    def as_32_bit_python(handle, kind, *rest, real=kernel32.query):
+        info = real(handle, kind, *rest)
+        if kind is structs.JOBOBJECT_EXTENDED_LIMIT_INFORMATION:
+            info.PeakJobMemoryUsed %= 2**32
+        return info
+
+    monkeypatch.setattr(kernel32, "query", as_32_bit_python)
+    standin.job().report(peak=5 << 30)
+    assert job.query_memory().peak_bytes == 5 << 30

@@ -73,3 +73,13 @@ def test_whether_shared_memory_counts(met):
     result = jobctl.run(command, memory="128Mi", capture_output=True)
     met("a shared section counts against the limit", result.returncode != 0)
     assert result.reason in ("exited", "oom")
+
+
+def test_how_soon_a_job_that_has_spent_its_allowance_is_killed(met):
+    with jobctl.Job(cpu="10m") as job:
+        job.popen(SPIN)
+        time.sleep(2)
+        start = time.monotonic()
+        job.kill()
+        met("seconds that a kill takes at 10m", round(time.monotonic() - start, 3))
+        assert job.pids() == []

@@ -69,6 +69,7 @@ def documented_worker(address):
 
 
 @on_a_cluster
+@needs("linux")
 def test_a_jobs_controls_reach_the_worker(client):
     one = min(os.sched_getaffinity(0))
     show = python("import os; print(*os.sched_getaffinity(0))")

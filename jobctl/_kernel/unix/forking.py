@@ -22,9 +22,6 @@ from . import descriptors
 _NUMBER_SIZE = 10
 _ARRIVAL_SECONDS = 1
 
-# As it is now. A wrapper that the host adds later would expect to run in the host's own thread.
-initialise_popen = subprocess.Popen.__init__
-
 
 class ForkGate:
     """In ``preexec_fn`` the child writes its pid to one pipe, and then waits on another."""
@@ -56,7 +53,7 @@ class ForkGate:
         options: dict[str, Any] = self._options | {"preexec_fn": self._wait_at_gate}
         try:
             with only_to_exec():
-                initialise_popen(self._process, self._args, **options)
+                subprocess.Popen.__init__(self._process, self._args, **options)
         except subprocess.SubprocessError:
             if self._arrived and (code := self._receive()):
                 raise OSError(code, os.strerror(code)) from None

@@ -24,9 +24,12 @@ from ..._runtime.steps import this_step
 from ..common import close_pipes, job_is_suspended
 from ..protocol import Start
 from . import posix_spawn, procfs
-from .forking import ForkGate, initialise_popen
+from .forking import ForkGate
 
 _CHECK_SECONDS = 0.05
+
+# As it is now. A wrapper that the host adds later would expect to run in the host's own thread.
+_initialise_popen = subprocess.Popen.__init__
 
 
 def spawn(
@@ -75,7 +78,7 @@ def spawn(
         # Popen checks the options and makes the pipes. Only its last step is replaced.
         process._execute_child = functools.partial(posix_spawn.execute_child, attend, process)
         try:
-            initialise_popen(process, command, **options)
+            _initialise_popen(process, command, **options)
         finally:
             del process._execute_child
 
