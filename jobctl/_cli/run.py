@@ -24,10 +24,12 @@ _LIMIT_CODES = {"oom": 137, "timeout": 124, "cpu_timeout": 124}
 
 def main(argv: list[str]) -> int:
     options = _parse(argv)
+    for path in filter(None, (options.report, options.plot)):
+        if os.path.isfile(path):  # However this run ends, an earlier one must not speak for it.
+            os.truncate(path, 0)
     block = _load_block(options)
     resources = block.resources if block else None
     with Relay(options.grace) as relay, _make_job(options, resources) as job:
-        limits = job.limits
         try:
             with relay.to(job) as for_relay, _record(job, options) as recording:
                 result = job.run(
@@ -37,20 +39,21 @@ def main(argv: list[str]) -> int:
                     close_fds=False,  # make's jobserver and a shell's <(...) are descriptors too.
                     **for_relay,
                 )
+                relay.note_end(result)
         except OSError as error:
             if survived := getattr(error, "result", None):  # Something could not be killed.
-                summary.publish(survived, limits, job.mechanism, None, options)
+                summary.publish(survived, job.limits, job.mechanism, None, options)
             if not (code := program.failure_code(error, options.command)):
                 raise
             console.say(f"cannot run {options.command[0]!r}: {error.strerror}")
             return code
+        limits = job.limits
 
-    if result.reason == "killed" and relay.chose_its_exit(result):
-        result.reason = "exited"
     if block:
         result.unenforced |= block.unenforced
     summary.publish(result, limits, job.mechanism, recording, options)
-    if result.reason == "killed" and (number := relay.fatal_signal(result)):
+    was_ended = result.reason == "killed" and not relay.chose_its_exit(result)
+    if was_ended and (number := relay.fatal_signal(result)):
         raise signals.Signalled(number)
     return _LIMIT_CODES.get(result.reason, console.shell_code(result.returncode))
 

@@ -6,7 +6,7 @@ import signal
 import sys
 from argparse import Namespace
 
-from .. import LimitExceededError, Limits, Resources, RunResult
+from .. import LimitExceededError, Limits, RunResult
 from ..monitor import Recording
 from . import console
 
@@ -45,7 +45,7 @@ def publish(
         else:
             data["recommendation"] = advice.to_dict()
             if not options.json:
-                console.to_stderr(*(advice.to_yaml() + _caveat(result, advice)).splitlines())
+                console.to_stderr(*(advice.to_yaml() + _caveat(result)).splitlines())
     if options.json:
         console.to_stderr(console.to_json(data))
     if options.report:
@@ -54,12 +54,10 @@ def publish(
         _save(options.plot, recording.to_svg())
 
 
-def _caveat(result: RunResult, advice: Resources) -> str:
+def _caveat(result: RunResult) -> str:
     """A YAML comment, so that the block can still be pasted whole."""
-    if result.returncode:
+    if result.returncode or result.reason != "exited":
         return "# The run did not succeed, and a whole one may need more. Try it under this block."
-    if (result.peak_memory_bytes or 0) > advice.limits.get("memory", float("inf")):
-        return "# File cache was left out, and can hide a brief spike. Try a run under this block."
     return ""
 
 

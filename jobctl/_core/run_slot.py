@@ -9,6 +9,7 @@ from .._kernel.protocol import Group
 from .._values.records import Record
 from .._values.result import Reason
 from .graceful_stop import Grace
+from .peak import RunPeak
 
 _TIME_LIMITS: dict[str, Reason] = {"timeout": "timeout", "cpu_timeout": "cpu_timeout"}
 
@@ -39,6 +40,8 @@ class RunSlot:
         self.peak_bytes: int | None = None
         self.memory_limit: int | None = None
         self.survivors: list[int] = []
+        self.leftovers: list[int] = []
+        self.stops: list[int] = []  # The last that other handles noted, in each enclosing job.
         self.release: Callable[[], None] = lambda: None
         self._read_cpu = read_cpu
         self.cpu_used: float | None = None
@@ -48,6 +51,7 @@ class RunSlot:
         self.ooms_before, self.oom_is_fatal = oom_events, oom_is_fatal
         self._cpu_before = 0.0 if is_new else self._read_cpu()
         self._enclosing_ooms_before = group.enclosing_ooms()[0]
+        self.peak = RunPeak(group, is_new=is_new)
 
     def cpu_seconds(self) -> float | None:
         with contextlib.suppress(ValueError, OSError):  # Closed, or removed from outside.
@@ -57,12 +61,12 @@ class RunSlot:
     def measure(self, group: Group, oom_events: int) -> None:
         self.cpu_seconds()
         with contextlib.suppress(OSError):  # Nothing that only informs may cost the result.
-            self.peak_bytes = group.peak_bytes()
             if oom_events > self.ooms_before:
                 self.memory_limit = group.controls.memory()
             count, limit = group.enclosing_ooms()
             if count > self._enclosing_ooms_before:
                 self.enclosing_limit = limit
+            self.peak_bytes = self.peak.total(self.memory_limit)
 
 
 def verdict(outcome: Outcome, returncode: int, exit_reason: Callable[[int], Reason]) -> Reason:
@@ -74,7 +78,7 @@ def verdict(outcome: Outcome, returncode: int, exit_reason: Callable[[int], Reas
         return "oom"
     if time_limit:
         return time_limit
-    if "killed" in outcome.causes and returncode:
+    if "killed" in outcome.causes:
         return "killed"
     return exit_reason(returncode)
 

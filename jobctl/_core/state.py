@@ -36,6 +36,7 @@ T = TypeVar("T")
 KILL_SECONDS = 10  # How long kill() and close() wait for the tree to go.
 _BRIEF_SECONDS = 0.02  # How long one job may hold up the thread that serves them all.
 _REMEMBER_SECONDS = 1
+_YEAR = 365 * 86_400
 
 _states: weakref.WeakSet[JobState] = weakref.WeakSet()
 _dropped: dict[JobState, None] = {}  # Those that a finalizer has asked to close.
@@ -218,6 +219,7 @@ class JobState(Nested):
                     "command to a job that is in use, or give each run a job of its own."
                 )
             self._slot, slot.release = slot, release
+            slot.stops = self._last_stops()
             ooms = self._tracker.oom_events
             slot.begin(self._group, ooms, self._oom_is_fatal, is_new=self._is_private)
 
@@ -243,8 +245,13 @@ class JobState(Nested):
             elif not was_stopping:
                 slot.grace = self._begin_grace(self.grace, cause)
 
-    def is_worth_waiting(self, slot: RunSlot, last_moment: float) -> bool:
-        """For a run's members to leave: until ``last_moment``, or while anyone's grace lasts."""
+    def follow_peak(self, slot: RunSlot) -> float:
+        """Returns the seconds until it should be called again."""
+        with self._lock:
+            return float("inf") if self.closed else slot.peak.follow()
+
+    def is_worth_waiting(self, slot: RunSlot, may_linger: Callable[[], bool]) -> bool:
+        """For a run's members to leave: while they ``may_linger``, or anyone's grace lasts."""
         with self._lock, contextlib.suppress(OSError):
             if slot.grace:
                 return self._advance(slot.grace)
@@ -253,20 +260,43 @@ class JobState(Nested):
                 return False
             if any(not grace.is_over for each in self.lineage() for grace in each._graces):
                 return True
-            return not slot.causes and time.monotonic() < last_moment
+            if self._hear_of_stops(slot) > time.time_ns():
+                return True
+            return not slot.causes and may_linger()
         return False
+
+    def dismiss_leftovers(self, slot: RunSlot) -> bool:
+        """Note what has outlasted a command, and begin its grace. Returns whether there is any."""
+        with self._lock, contextlib.suppress(OSError):
+            if not (self.closed or slot.causes or slot.was_seen_empty):
+                slot.leftovers = self._others()
+                if slot.leftovers and self.grace:
+                    slot.grace = self._begin_grace(self.grace, None)
+        return bool(slot.leftovers)
+
+    def _last_stops(self) -> list[int]:
+        return [] if self._is_private else [each._group.last_stop() for each in self.lineage()]
+
+    def _hear_of_stops(self, slot: RunSlot) -> int:
+        """Another handle may have stopped the run. Returns when its grace ends, or 0."""
+        news = set(self._last_stops()) - set(slot.stops)
+        if news and "killed" not in slot.causes:
+            slot.causes.append("killed")
+        return max(news, default=0)
+
+    def _tell_other_handles(self, grace: float) -> None:
+        if not self._is_private and self._others():
+            self._group.note_stop(time.time_ns() + int(min(grace, _YEAR) * 1e9))
 
     def end_run(self, slot: RunSlot) -> Outcome:
         """End what is left of the run's tree, and free the job for another."""
-        leftovers: list[int] = []
         with contextlib.suppress(OSError):  # Nothing that only informs may cost the result.
             self.oom_events()
         with self._lock:
             try:
                 if not self.closed:
+                    self._hear_of_stops(slot)
                     if self._has_anything_to_end():
-                        with contextlib.suppress(OSError):
-                            leftovers = [] if slot.causes else self._others()
                         slot.survivors = self._blamed_on_run = self._end_tree(None)
                     slot.measure(self._group, self._tracker.oom_events)
             finally:
@@ -277,7 +307,7 @@ class JobState(Nested):
             oom_events=None if ooms is None else ooms - slot.ooms_before,
             enclosing_limit=slot.enclosing_limit,
             oom_is_fatal=slot.oom_is_fatal,
-            leftover_pids=tuple(leftovers),
+            leftover_pids=tuple(slot.leftovers),
             survivors=tuple(slot.survivors),
             cpu_seconds=slot.cpu_used,
             peak_bytes=slot.peak_bytes,
@@ -331,6 +361,7 @@ class JobState(Nested):
         _raise_for(self._change(self._kill))
 
     def _kill(self) -> list[int]:
+        self._tell_other_handles(0)
         survivors = self._end_tree("killed")
         for state in self.subtree():
             state._handle_events(0)
@@ -341,6 +372,7 @@ class JobState(Nested):
 
         def begin() -> Grace:
             self._family.asked.update(already_asked)
+            self._tell_other_handles(seconds)
             return self._begin_grace(seconds, "killed")
 
         grace = self._change(begin)
@@ -352,7 +384,7 @@ class JobState(Nested):
                     _raise_for(self._change(self._kill))
         return grace.tree_left
 
-    def _begin_grace(self, seconds: float, cause: str) -> Grace:
+    def _begin_grace(self, seconds: float, cause: str | None) -> Grace:
         """Needs the lock."""
         commands = self._group.roots() if self.role is Role.OPENED and seconds else self._commands
         if seconds:
@@ -360,7 +392,8 @@ class JobState(Nested):
         if self._group.is_suspended():  # With a job around it, so it could not use the time.
             seconds = 0
         self._graces.append(grace := Grace(seconds, set(commands)))
-        self._note_cause(cause)
+        if cause:
+            self._note_cause(cause)
         self._advance(grace)
         return grace
 
@@ -432,9 +465,8 @@ class JobState(Nested):
                     survivors = self._end_tree("killed")
             if self._slot:
                 self._slot.survivors = survivors
-                self._slot.measure(
-                    self._group, self._tracker.oom_events
-                )  # The figures go with the group.
+                # The figures go with the group.
+                self._slot.measure(self._group, self._tracker.oom_events)
             if self.role is Role.HOLDS_CALLER:
                 self._limiter.lift()
         finally:

@@ -86,6 +86,7 @@ class Group(ABC):
     meter_source: Any  # What this kernel's ``Meter`` reads from.
     has_reports = True
     keeps_reports = False  # Whether they wait in the kernel, even if no dispatcher is listening.
+    follows_peak = False  # Whether it works out a run's peak itself.
     lacks: frozenset[str] = frozenset()  # Such as "containment", "name" or "cpu_timeout".
 
     @abstractmethod
@@ -97,8 +98,16 @@ class Group(ABC):
     @abstractmethod
     def query_memory(self) -> MemoryUsage: ...
 
+    def begin_peak(self) -> None:  # noqa: B027
+        """A run begins."""
+
     def peak_bytes(self) -> int | None:
+        """The job's. But with ``follows_peak``, the most that the current run has needed."""
         return self.query_memory().peak_bytes
+
+    def largest_process(self) -> int:
+        """The highest own peak of a member, less its mapped files, as far as that is known."""
+        return 0
 
     def query_io(self) -> IoUsage:
         return IoUsage()
@@ -178,6 +187,13 @@ class Group(ABC):
         """
         return lambda: None
 
+    def note_stop(self, until: int) -> None:  # noqa: B027
+        """Tell the other handles of a kill, or a grace that lasts until this ``time.time_ns()``."""
+
+    def last_stop(self) -> int:
+        """What any handle last noted, or 0."""
+        return 0
+
     def repair(self) -> None:  # noqa: B027
         """Open again whatever a fork or the host has closed."""
 
@@ -217,6 +233,9 @@ class Pump(Protocol):
 
     def wait(self, timeout: float) -> list[Chunk]:
         """Block until there is output, the command has exited, or at most ``timeout``."""
+
+    def is_awaiting_output(self) -> bool:
+        """False once ``wait`` has met the end of every stream."""
 
     def drain(self) -> list[Chunk]:
         """What the dead tree left in the pipes, even if an outsider holds them open."""

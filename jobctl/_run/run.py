@@ -51,7 +51,31 @@ class Deadlines:
         return max(min(self.end, self._next_cpu_check) - time.monotonic(), 0)
 
 
+class Linger:
+    """How long members may outlast the command. One that is at work on its output gets longer."""
+
+    def __init__(self, seconds: float, cpu_used: Callable[[], float]) -> None:
+        self._seconds, self._cpu_used = seconds, cpu_used
+        self._began = self._last_work = time.monotonic()
+        self._cpu: float | None = None
+
+    def note_work(self) -> None:
+        self._last_work = time.monotonic()
+
+    def goes_on(self, holds_output: bool) -> bool:
+        if holds_output:
+            cpu = self._cpu_used()
+            if self._cpu is None or cpu - self._cpu >= _LEAST_WORK_SECONDS:
+                self._cpu = cpu
+                self.note_work()
+        latest = self._began + max(self._seconds, _MOST_WORK_SECONDS)
+        return time.monotonic() < min(self._last_work + self._seconds, latest)
+
+
 _LEFTOVER_SECONDS = 0.5  # For members that leave by themselves once the command has.
+_MOST_WORK_SECONDS = 10
+_LEAST_WORK_SECONDS = 0.004  # Of CPU: more than an idle daemon's timers, less than any cap gives.
+_MOST_LAST_READS = 32
 _UNATTENDED_SECONDS = 0.005
 _LONGEST_PAUSE = 1  # For when nothing wakes the run: the host has closed its descriptors, say.
 
@@ -98,6 +122,8 @@ class Run:
         self._options = options
         self._unenforced: set[str] = set()
         self._interruptions = 0
+        self._linger: Linger | None = None
+        self._lost_a_writer = False
         self._undelivered: deque[Callable[[], object]] = deque()
 
     def execute(self, job: JobState, read_cpu: Callable[[], float]) -> RunResult:
@@ -168,13 +194,35 @@ class Run:
             if cause := self._cause_to_stop():
                 job.stop_run(slot, cause)
             else:
-                self._relay(pump, min(self._deadlines.pause(), _LONGEST_PAUSE))
-        ended, pause = time.monotonic(), 0.001
-        last_moment = min(ended + _LEFTOVER_SECONDS, self._deadlines.end)
-        while job.is_worth_waiting(slot, last_moment):
-            self._relay(pump, pause)
-            pause = min(2 * pause, 0.02)
+                pause = min(self._deadlines.pause(), job.follow_peak(slot), _LONGEST_PAUSE)
+                self._relay(pump, pause)
+        ended = time.monotonic()
+        linger = self._linger = Linger(_LEFTOVER_SECONDS, lambda: slot.cpu_seconds() or 0)
+
+        def may_linger() -> bool:
+            if self._step.is_asking():  # A slow on_output is what keeps the writer waiting.
+                linger.note_work()
+            return not self._deadlines.met() and linger.goes_on(pump.is_awaiting_output())
+
+        self._await_members(pump, may_linger)
+        if not (slot.was_seen_empty or slot.causes):
+            has_a_writer = self._has_a_writer(pump)
+            self._lost_a_writer = job.dismiss_leftovers(slot) and has_a_writer
+            self._await_members(pump, lambda: False)
         return time.monotonic() if slot.is_stopping else ended
+
+    def _await_members(self, pump: Pump, may_linger: Callable[[], bool]) -> None:
+        pause = 0.001
+        while self._job.is_worth_waiting(self._slot, may_linger):
+            self._relay(pump, min(pause, self._job.follow_peak(self._slot)))
+            pause = min(2 * pause, 0.02)
+
+    def _has_a_writer(self, pump: Pump) -> bool:
+        """The end of a stream shows only once all that is before it has been read."""
+        for _ in range(_MOST_LAST_READS):
+            if pump.is_awaiting_output():
+                self._receive(pump.wait(0))
+        return pump.is_awaiting_output()
 
     def _relay(self, pump: Pump, timeout: float) -> None:
         # A slow on_output slows the command, instead of filling our memory.
@@ -183,6 +231,8 @@ class Run:
 
     def _receive(self, chunks: list[Chunk]) -> None:
         for name, chunk in chunks:
+            if self._linger:
+                self._linger.note_work()
             self._streams[name].keep(chunk)
             self._pass_on(name, chunk)
 
@@ -203,7 +253,7 @@ class Run:
     def _conclude(self, process: Popen[Any], outcome: Outcome, wall_seconds: float) -> RunResult:
         returncode = system.KILLED if process.returncode is None else process.returncode
         reason = verdict(outcome, returncode, system.exit_reason)
-        complete = reason == "exited"
+        complete = reason == "exited" and not self._lost_a_writer
         for name in self._streams if complete else ():
             self._pass_on(name, b"", final=True)
         while self._deliver(_LONGEST_PAUSE):
@@ -219,7 +269,7 @@ class Run:
             cpu_seconds=outcome.cpu_seconds,
             peak_memory_bytes=outcome.peak_bytes,
             leftover_pids=[pid for pid in outcome.leftover_pids if pid != process.pid],
-            truncated=any(stream.truncated for stream in self._kept.values()),
+            truncated=self._lost_a_writer or any(each.truncated for each in self._kept.values()),
             unenforced=outcome.unenforced | self._unenforced,
             oom_events=outcome.oom_events,
         )

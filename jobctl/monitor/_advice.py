@@ -51,7 +51,7 @@ class Demand:
         self._memory_limit: int | None = None
         self._memory_limit_hit = 0
 
-    def add(self, sample: Sample, seconds: float) -> None:
+    def add(self, sample: Sample, seconds: float, waiting_cores: float) -> None:
         if sample.oom_events:
             # The limit may have been changed since the last sample, before the OOM or after it.
             limits = self._memory_limit_hit, self._memory_limit, sample.memory_limit
@@ -63,7 +63,7 @@ class Demand:
 
         if sample.processes or sample.cpu_cores or sample.oom_events:  # An empty job has no say.
             # A kernel may meet a cap in bursts, but the job never has more than the cap for long.
-            cores = min(sample.cpu_cores, sample.cpu_limit or math.inf)
+            cores = min(sample.cpu_cores + waiting_cores, sample.cpu_limit or math.inf)
             self._millicores.add(cores * 1000, seconds)
             if sample.memory_bytes is not None:
                 self.peak_bytes = max(self.peak_bytes or 0, sample.memory_bytes)

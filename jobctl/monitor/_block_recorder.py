@@ -16,6 +16,11 @@ from ._probe.rows import Row, Rows
 from ._recording import Recording
 from ._samples import Sample
 
+if sys.platform != "win32":
+    from .._kernel.unix import descriptors
+
+_EXIT_SECONDS = 10
+
 
 class SamplingProcess:
     """``start`` and ``take`` raise ``OSError`` if it cannot start, or has ended."""
@@ -35,8 +40,9 @@ class SamplingProcess:
 
     def start(self) -> None:
         """Returns once the first reading has been taken."""
-        self._pid = self._receive()
+        pid = self._receive()
         if sys.platform != "win32":
+            self._pid, self._exit = pid, descriptors.pidfd(pid)
             self._process.wait()  # It has forked, and its child does the work.
         self.take()
 
@@ -60,6 +66,9 @@ class SamplingProcess:
         with contextlib.suppress(OSError, ValueError), self._process:
             self._process.communicate(serve.LAST)
         if self._pid and sys.platform != "win32":
+            with contextlib.closing(self._exit):
+                if self._exit.is_open():  # Its pipes close a moment before it leaves its job.
+                    descriptors.poll({self._exit.number: descriptors.READ}, _EXIT_SECONDS)
             with contextlib.suppress(ChildProcessError):  # It is ours only if we adopt orphans.
                 os.waitpid(self._pid, 0)
 

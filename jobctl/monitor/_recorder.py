@@ -16,7 +16,9 @@ from .._runtime.steps import shielded, shielded_or_later, start_thread
 from ._block_recorder import BlockRecorder
 from ._recording import Recording
 from ._sampler import Sampler
+from ._samples import Sample
 from ._statistics import check_job, is_gone
+from ._waiting import Waiting
 
 _LEAST_INTERVAL = 0.001
 _LONGEST_INTERVAL = 86_400
@@ -94,7 +96,7 @@ class _JobRecorder:
 
     def __init__(self, job: Job, interval: float) -> None:
         self._job, self._interval = job, interval
-        self._sampler = Sampler(job, interval)
+        self._sampler, self._waiting = Sampler(job, interval), Waiting(job)
         # Held until it is time to stop. Waiting for a bare lock costs less than for an Event.
         self.going = threading.Lock()
         self.going.acquire()
@@ -121,7 +123,7 @@ class _JobRecorder:
                 if sampler.now() < due:
                     sampler.look()
                 else:
-                    self.recording._add(sampler.sample())
+                    self._add(sampler.sample())
             except Exception as error:
                 if is_gone(self._job, error):
                     self._cut_short()
@@ -132,6 +134,9 @@ class _JobRecorder:
             # On the same grid however late this was, and with no rush to catch up.
             if (late := sampler.last_sample - due) >= 0:
                 due += (math.floor(late / self._interval) + 1) * self._interval
+
+    def _add(self, sample: Sample) -> None:
+        self.recording._add(sample, self._waiting.cores(sample.cpu_cores))
 
     def _is_stopped_within(self, seconds: float) -> bool:
         return self.going.acquire(timeout=max(seconds, 0))
@@ -146,7 +151,7 @@ class _JobRecorder:
         if self.recording._was_cut_short:
             return
         try:
-            self.recording._add(self._sampler.sample(is_last=True))
+            self._add(self._sampler.sample(is_last=True))
         except (ValueError, OSError) as error:
             if not is_gone(self._job, error):
                 raise

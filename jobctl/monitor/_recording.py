@@ -35,10 +35,10 @@ class Recording:
         self._processors = os.cpu_count() or 1
         self._was_cut_short = False
 
-    def _add(self, sample: Sample) -> None:
+    def _add(self, sample: Sample, waiting_cores: float = 0) -> None:
         samples = self._samples
         seconds = sample.seconds - (samples[-1].seconds if samples else 0)
-        self._demand.add(sample, seconds)
+        self._demand.add(sample, seconds, waiting_cores)
         samples.append(sample)
         if len(samples) > _MOST_SAMPLES:
             old, recent = samples[:-_RECENT_SAMPLES], samples[-_RECENT_SAMPLES:]

@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from .. import Accounting, Job
-from ._need import Need, Pace, cache_of
+from .._core.need import Need, Pace, cache_of
 from ._samples import Sample
 
 _PERIOD_SECONDS = 0.1  # Linux's, for `throttled_periods`.

@@ -1,16 +1,19 @@
 """The arithmetic of advice. test_record.py has it meet real jobs."""
 
 import itertools
+import os
 
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobctl import MemoryUsage, Quantity, Resources
-from jobctl.monitor._need import Need, Pace
+import jobctl
+from jobctl import MemoryUsage, Quantity, Resources, monitor
+from jobctl._core.need import Need, Pace
+from tests.lane import needs
 from tests.monitor.made_up import phase, recording_of
-from tests.workloads import MI
+from tests.workloads import MI, SPIN
 
 
 def advice(*phases, **options):
@@ -172,3 +175,14 @@ def test_moving_cache_is_followed_closely_but_within_a_budget():
     times = looks_between_samples(lambda time: int(time * 1000), 60)
     assert sum(time < 1 for time in times) >= 85
     assert len(times) <= 150 + 60
+
+
+@needs("enforcement", "linux", "not emulated")
+def test_time_spent_waiting_for_a_processor_counts_as_need():
+    core = [min(os.sched_getaffinity(0))]
+    with jobctl.Job(affinity=core) as others, jobctl.Job(affinity=core) as job:
+        others.popen(SPIN)
+        with monitor.record(job) as recording:
+            job.run(SPIN, timeout=1.5)
+    assert recording.cpu_seconds < 0.7 * recording.wall_seconds
+    assert float(recording.recommend().requests["cpu"]) >= 0.8

@@ -212,3 +212,19 @@ def test_ps_finds_the_tree_as_it_would_on_macos():
     assert after.processes == before.processes + 1
     assert after.memory_bytes > before.memory_bytes + 60 * MI
     assert list(map(ps.seconds_of, ["0:01.50", "01:00:02", "1-00:00:03"])) == [1.5, 3602, 86_403]
+
+
+@needs("listing", "linux")
+def test_the_sampler_has_left_the_callers_job_when_the_block_ends():
+    code = """
+        import os, jobctl
+        from jobctl import monitor
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        with jobctl.limit_self() as job:
+            for _ in range(10):
+                with monitor.record():
+                    pass
+                print(len(job.pids()))
+            job.close()
+    """
+    assert set(script(code).split()) == {"1"}

@@ -73,6 +73,9 @@ class Relay:
             stack.callback(self._finish, thread)
             yield {"preexec_fn": self._prepare_child}
 
+    def note_end(self, result: RunResult) -> None:
+        self._terminal.may_be_broken = result.reason != "exited" or bool(result.leftover_pids)
+
     def chose_its_exit(self, result: RunResult) -> bool:
         """Whether the command exited by itself, in the grace that a signal began."""
         return bool(self._shutdown.signal) and result.returncode >= 0

@@ -1,4 +1,4 @@
-"""Job control: stopping when the command does, and lending it the terminal.
+"""Job control: stopping when the command does, lending it the terminal, and mending that.
 
 The command normally shares jobctl's process group, and so its place at the terminal. Where a job is
 a process group, as on macOS, or if the command has made a group of its own, it does not.
@@ -7,29 +7,40 @@ a process group, as on macOS, or if the command has made a group of its own, it 
 import contextlib
 import os
 import signal
+import stat
 import sys
 
 assert sys.platform != "win32"
+
+import termios
 
 from . import children
 from .witness import group_of
 
 _FOR_ACCESS = (signal.SIGTTIN, signal.SIGTTOU)
 STOPS = (signal.SIGTSTP, *_FOR_ACCESS)
+_LOCAL_MODES = 3  # Their place in termios' list.
+# Back from the alternate screen, with a cursor, plain text, ordinary keys and no mouse reports.
+# Not 1049, which would also move the cursor of a program that never left the main screen.
+_RESET = b"\x1b[?1047l\x1b[?25h\x1b[0m\x1b[?1l\x1b>\x1b[?1000;1002;1003;1006;2004l\r\n"
 
 
 class Terminal:
     """The controlling terminal, if there is one. The calling thread must block ``STOPS``."""
 
     def __init__(self) -> None:
-        self.is_lent = False
+        self.is_lent = self.may_be_broken = False
         self._group = os.getpgrp()
         self._was_told_to_stop = False
         self._descriptor: int | None = None
         with contextlib.suppress(OSError):
-            self._descriptor = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
+            self._descriptor = os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK)
         # In a pipeline, a pager may need it more. The command then gets it when it asks.
         self._lends_at_once = children.CAN_SEE_STOPS and os.isatty(0) and os.isatty(1)
+        self._modes = None
+        with contextlib.suppress(termios.error):
+            if self._descriptor is not None and self.is_ours():  # Or they are the prompt's.
+                self._modes = termios.tcgetattr(self._descriptor)
 
     def is_ours(self) -> bool:
         return self._foreground() == self._group
@@ -95,7 +106,21 @@ class Terminal:
 
     def close(self) -> None:
         if self._descriptor is not None:
+            with contextlib.suppress(OSError, termios.error):  # It has been hung up.
+                self._mend(self._descriptor)
             os.close(self._descriptor)
+
+    def _mend(self, descriptor: int) -> None:
+        """A program that is killed cannot put back what it has changed."""
+        if not (self.may_be_broken and self._modes and self.is_ours()):
+            return
+        modes = termios.tcgetattr(descriptor)
+        is_full_screen = bool(self._modes[_LOCAL_MODES] & ~modes[_LOCAL_MODES] & termios.ICANON)
+        if is_full_screen and stat.S_ISFIFO(os.fstat(1).st_mode):
+            return  # That is far more likely the work of a pager, which is still running.
+        termios.tcsetattr(descriptor, termios.TCSANOW, self._modes)
+        if is_full_screen:
+            os.write(descriptor, _RESET)
 
     def _foreground(self) -> int | None:
         with contextlib.suppress(OSError):  # It has been hung up.

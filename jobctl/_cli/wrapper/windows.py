@@ -58,6 +58,9 @@ class Relay(contextlib.ExitStack):
         elif number == signal.SIGBREAK or self._grace or not _on_console(self._job):
             self._shutdown.begin(number, Audience().of(number, self._job))
 
+    def note_end(self, result: RunResult) -> None:
+        """Unix mends the terminal here."""
+
     def chose_its_exit(self, result: RunResult) -> bool:
         """Whether the command exited by itself, in the grace that a signal began."""
         was_ended = result.returncode in (_KILLED_EXIT, CONTROL_C_EXIT)

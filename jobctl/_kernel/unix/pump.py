@@ -54,6 +54,9 @@ class Pump:
             return self._transfer({self._exit.number: descriptors.READ}, timeout)
         return self._transfer({}, min(timeout, _BLIND_SECONDS))
 
+    def is_awaiting_output(self) -> bool:
+        return any(pipe.is_open() for name, pipe in self._ours.items() if name != "stdin")
+
     def drain(self) -> list[Chunk]:
         self._ours.pop("stdin", Descriptor()).close()
         chunks = []

@@ -123,6 +123,9 @@ class JobObject(Membership):
         # Shielded, since it opens each member.
         return shielded(lambda: usage.query_memory(self.handle, self.possible_peak))
 
+    def largest_process(self) -> int:
+        return usage.largest_process(self.handle)
+
     def query_io(self) -> IoUsage:
         return usage.query_io(self.handle)
 
@@ -148,6 +151,12 @@ class JobObject(Membership):
             running.close()
             return None
         return release
+
+    def note_stop(self, until: int) -> None:
+        self._notes.last_stop = until
+
+    def last_stop(self) -> int:
+        return self._notes.last_stop
 
     def kill(self, timeout: float) -> list[int]:
         deadline = time.monotonic() + timeout

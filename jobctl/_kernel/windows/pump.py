@@ -87,6 +87,9 @@ class Pump:
         except queue.Empty:
             return []
 
+    def is_awaiting_output(self) -> bool:
+        return bool(self._unfinished)
+
     def drain(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         with contextlib.suppress(queue.Empty):

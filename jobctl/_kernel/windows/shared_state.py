@@ -39,6 +39,7 @@ class Notes:
     # When the memory limit last changed: Windows' peak, and how much of that was possible.
     earlier_raw_peak_bytes = _Number(5)
     earlier_peak_bytes = _Number(6)
+    last_stop = _Number(7)
 
     def __init__(self, job_name: str | None, *, is_new: bool) -> None:
         self.memory: mmap.mmap | bytearray = bytearray(_SIZE)

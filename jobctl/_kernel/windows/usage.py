@@ -18,10 +18,7 @@ _Counters = s.PROCESS_MEMORY_COUNTERS_EX2
 _UNWRITTEN = c_size_t(-1).value
 
 
-def _memory_of(process: int | None) -> tuple[int | None, int | None, int | None]:
-    """A process's commit, its working set, and the private part of that."""
-    if process is None:
-        return None, None, None
+def _counters_of(process: int) -> _Counters:
     # Builds from before late 2023 know a shorter struct: they leave its tail alone, or refuse it.
     counters = _Counters(PrivateUsage=_UNWRITTEN, PrivateWorkingSetSize=_UNWRITTEN)
     try:
@@ -30,6 +27,19 @@ def _memory_of(process: int | None) -> tuple[int | None, int | None, int | None]
         kernel32.K32GetProcessMemoryInfo(
             process, byref(counters), _Counters.PrivateWorkingSetSize.offset
         )
+    return counters
+
+
+def largest_process(job: int) -> int:
+    members = processes.members(job, kernel32.pids(job))
+    return max((_counters_of(each).PeakPagefileUsage for _, each in members if each), default=0)
+
+
+def _memory_of(process: int | None) -> tuple[int | None, int | None, int | None]:
+    """A process's commit, its working set, and the private part of that."""
+    if process is None:
+        return None, None, None
+    counters = _counters_of(process)
     private, private_resident = counters.PrivateUsage, counters.PrivateWorkingSetSize
     return (
         counters.PagefileUsage if private == _UNWRITTEN else private,  # Two names for commit.

@@ -6,10 +6,9 @@ out, but misses what has come and gone. Between them they give the need.
 
 import math
 
-from .. import MemoryUsage
-from ._samples import MI, highest
+from .._values.records import MemoryUsage
 
-_NOISE = 4 * MI  # Linux counts in batches, and a look reads its files one after another.
+NOISE = 4 << 20  # Linux counts in batches, and a look reads its files one after another.
 
 _LEAST_PAUSE = 0.01
 _SPARE_LOOKS_PER_SECOND = 1  # Besides the samples. A quiet job saves them up for a burst.
@@ -30,15 +29,16 @@ class Need:
         self._suspected = self._mapped = 0
 
     def note(self, before: MemoryUsage, now: MemoryUsage) -> None:
-        self._most = highest((self._most, _need_between(before, now)))
+        if (need := _need_between(before, now)) is not None:
+            self._most = max(self._most or 0, need)
         # Shared memory is mapped too, but it is not cache, and is in the need already.
         self._mapped = max(self._mapped, min(now.mapped_file_bytes or 0, cache_of(now)))
         # The peak cannot pass the limit, so there a spike shows as the cache that it pushed out.
         # But if all of the cache goes, a deleted file is far more likely than so near a miss.
         limit, cache = now.limit_bytes, cache_of(now)
-        if cache <= _NOISE:
+        if cache <= NOISE:
             self._suspected = 0
-        elif limit and (now.peak_bytes or 0) > limit - _NOISE and cache < cache_of(before) - _NOISE:
+        elif limit and (now.peak_bytes or 0) > limit - NOISE and cache < cache_of(before) - NOISE:
             self._suspected = limit - cache
         else:
             self.settle()
@@ -62,7 +62,7 @@ def _need_between(before: MemoryUsage, now: MemoryUsage) -> int | None:
     if held is None or peak <= (before.peak_bytes or 0):
         return held
     at_least = peak - max(cache_of(before), cache_of(now))
-    if at_least <= max(before.required_bytes or 0, held) + _NOISE:
+    if at_least <= max(before.required_bytes or 0, held) + NOISE:
         return max(held, at_least)
     # There was a spike. If it came before the cache grew, it was larger by that much.
     return peak - cache_of(before)
@@ -90,5 +90,5 @@ class Pace:
         if seconds > _OPENING_SECONDS:
             held = now.required_bytes or 0
             moved = max(abs(cache_of(now) - cache_of(before)), held - (before.required_bytes or 0))
-            tolerable = max(_NOISE / 2, held / 20)
+            tolerable = max(NOISE / 2, held / 20)
             self._pause = max(elapsed * min(tolerable / max(moved, 1), 2), _LEAST_PAUSE)
