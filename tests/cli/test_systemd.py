@@ -13,8 +13,10 @@ import pytest
 import jobctl
 from tests.cli.commands import DATA, JOBCTL, complaint, until
 from tests.docs.pages import code
+from tests.kernel.test_linux_groups import watchdog_of
+from tests.kernel.test_linux_leaf import group_of
 from tests.lane import needs
-from tests.workloads import MI, Tracked, python
+from tests.workloads import MI, PATIENCE, SLEEP, Tracked, python
 
 pytestmark = needs("systemd")
 
@@ -154,6 +156,98 @@ def test_a_scope_with_a_limit_is_not_left(setting, file):
     said = subprocess.check_output([*scope, *python(TRY)], text=True)
     assert f"would shed its {file}" in said
     assert f"`systemd-run --scope -p Delegate=yes -p {setting.split('=')[0]}=... COMMAND`" in said
+
+
+def in_a_scope(unit, *settings):
+    name = unit.replace(".service", ".scope")
+    return name, [
+        "systemd-run",
+        "--quiet",
+        "--scope",
+        f"--unit={name}",
+        *(f"-p{s}" for s in settings),
+    ]
+
+
+def test_a_scope_with_a_fence_is_not_left(unit):
+    _, scope = in_a_scope(unit, "IPAddressDeny=any")
+    said = subprocess.check_output([*scope, *python(TRY)], text=True)
+    assert "would shed its IPAddressDeny=" in said
+
+
+@pytest.mark.parametrize("setting", ["DevicePolicy=closed", "SocketBindDeny=any"])
+def test_nor_is_a_process_assigned_out_from_under_one(unit, outsider, job, setting):
+    name, scope = in_a_scope(unit, setting)
+    fenced = outsider([*scope, *SLEEP])
+    until(lambda: name in group_of(fenced.pid).parts)
+    with pytest.raises(PermissionError, match=setting.split("=")[0]):
+        job.assign(fenced)
+
+
+STOPPED = """
+    import signal, subprocess, sys, time, jobctl
+    signal.signal(signal.SIGTERM, lambda *_: print("asked", flush=True))
+    job, kept = jobctl.Job(), jobctl.Job()
+    kept.detach()
+    sleep = ["sleep", "600"]
+    started = subprocess.Popen(sleep), job.popen(sleep), kept.popen(sleep, stdout=-3, stderr=-3)
+    print(*(each.pid for each in started), flush=True)
+    time.sleep(600)
+"""
+
+
+def test_stopping_the_scope_that_was_left_ends_all_but_detached_jobs(unit, outsider):
+    name, scope = in_a_scope(unit, "TimeoutStopSec=5")
+    owner = outsider([*scope, *python(STOPPED)], stdout=subprocess.PIPE)
+    child, member, detached = map(Tracked, owner.stdout.readline().split())
+    try:
+        systemctl("stop", name)
+        assert (owner.wait(PATIENCE), owner.stdout.read()) == (-9, b"asked\n")
+        child.await_end(), member.await_end()
+        assert not detached.is_gone()
+    finally:
+        home = group_of(detached.pid)
+        detached.kill()
+    until(lambda: not home.exists())
+
+
+def test_ending_a_login_ends_a_run_that_has_moved_to_the_users_manager(login):
+    waiter = "echo $$ $XDG_SESSION_ID >waiting; exec sleep 600"
+    run = shlex.join([*JOBCTL, "run", "--", "sh", "-c", waiter])
+    start = f"mkfifo waiting; nohup {run} >/dev/null 2>&1 & cat waiting"
+    pid, session = login(["sh", "-c", start]).stdout.split()
+    command = Tracked(pid)
+    subprocess.run(["loginctl", "enable-linger", "tester"], check=True)  # Or the manager would end.
+    try:
+        systemctl("stop", f"session-{session}.scope")
+        command.await_end()
+    finally:
+        subprocess.run(["loginctl", "disable-linger", "tester"], check=True)
+
+
+def test_the_new_scope_has_the_old_ones_weight_and_niceness_and_is_swept_by_the_next(
+    unit, outsider
+):
+    code = """
+        import os, time, jobctl
+        os.nice(3)
+        job = jobctl.Job()
+        print(job.popen(["sleep", "600"]).pid, flush=True)
+        time.sleep(600)
+    """
+    name, scope = in_a_scope(unit, "CPUWeight=50")
+    owner = outsider([*scope, *python(code)], stdout=subprocess.PIPE)
+    member, leaf = Tracked(owner.stdout.readline()), group_of(owner.pid)
+    assert (leaf.parent / "cpu.weight").read_text() == "25\n"
+    watchdog = watchdog_of(owner.pid)
+    assert group_of(watchdog.pid) == leaf.with_name("jobctl.watchdog")  # Which systemd-oomd spares.
+    watchdog.kill()
+    (leaf / "cgroup.kill").write_text("1")
+    owner.wait()
+    assert not member.is_gone()
+    subprocess.run(["systemd-run", "--quiet", "--scope", *python(TRY)], check=True)
+    assert member.is_gone()
+    until(lambda: systemctl("is-active", name) == "inactive")
 
 
 def test_a_scope_is_left_for_one_in_the_same_slice():

@@ -1,5 +1,6 @@
 """Assigning oneself, and limit_self. Each runs in a process of its own."""
 
+import errno
 import subprocess
 import textwrap
 
@@ -97,6 +98,18 @@ def test_a_limit_below_what_the_caller_holds_is_refused_and_it_lives_on():
             print(job.limits == before)
     """
     assert script(program(code)) == "True"
+
+
+@needs("enforcement")
+def test_so_is_a_first_limit_although_the_memory_was_taken_outside_the_job():
+    code = """
+        held = b"x" * (40 << 20)
+        try:
+            jobctl.limit_self(memory="32Mi")
+        except OSError as error:
+            print(error.errno, jobctl.limit_self(memory="200Mi").job.limits.memory)
+    """
+    assert script(program(code)) == f"{errno.EBUSY} 200Mi"
 
 
 @needs("enforcement")

@@ -210,17 +210,6 @@ def test_cgroups_that_lack_a_real_kernels_files_are_unsupported(monkeypatch):
         jobctl.Job()
 
 
-def oom_score_adj(pid):
-    return int(Path(f"/proc/{pid}/oom_score_adj").read_text())
-
-
-def test_members_are_the_oom_killers_first_choice_however_they_joined(job, outsider):
-    before, assigned = oom_score_adj("self"), outsider()
-    job.assign(assigned)
-    assert [oom_score_adj(each.pid) for each in (job.popen(SLEEP), assigned)] == [1000, 1000]
-    assert oom_score_adj("self") == before
-
-
 @needs("enforcement")
 def test_under_a_limit_that_both_share_the_job_dies_and_its_larger_owner_lives():
     code = """

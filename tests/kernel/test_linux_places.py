@@ -61,6 +61,36 @@ def test_a_limit_is_told_from_none(file, unset, limit):
 
 
 @pytest.mark.parametrize(
+    ("span", "seconds"),
+    [("1min 30s", 90), ("500ms", 0.5), ("1h 1.500000s", 3601.5), ("infinity", 0)],
+)
+def test_systemds_times_are_read(span, seconds):
+    assert systemd.seconds(span) == seconds
+
+
+@pytest.mark.parametrize(
+    ("path", "destination", "fenced"),
+    [
+        ("/fenced.slice/a.scope", MANAGER, "/fenced.slice"),
+        ("/fenced.slice/a.scope", "/fenced.slice", None),
+        (
+            "/system.slice/fenced.service/inner",
+            "/system.slice/a.scope",
+            "/system.slice/fenced.service",
+        ),
+        ("/system.slice/fenced.service/inner", "/system.slice/fenced.service/jobctl-a", None),
+        (f"{MANAGER}/fenced.scope", USER, None),
+    ],
+)
+def test_only_a_fence_that_would_be_left_behind_counts(monkeypatch, path, destination, fenced):
+    def settings(unit, *_):
+        return {"DevicePolicy": "strict" if "fenced" in unit.split("/")[-1] else "auto"}
+
+    monkeypatch.setattr(systemd, "settings", settings)
+    assert systemd.fence_between(path, destination) == (fenced and (fenced, "DevicePolicy"))
+
+
+@pytest.mark.parametrize(
     ("base", "last_with_cpu", "cure"),
     [
         (f"{MANAGER}/app.slice/a.scope", USER, "user@.service.d/delegate.conf"),

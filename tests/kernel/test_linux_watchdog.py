@@ -1,13 +1,15 @@
 """A tree ends with its owner, with or without a shell."""
 
+import shutil
+from pathlib import Path
 from subprocess import PIPE
 
 import psutil
 import pytest
 
-from tests.kernel.test_linux_groups import HEADLESS
+from tests.kernel.test_linux_groups import HEADLESS, directories
 from tests.lane import needs
-from tests.workloads import SLEEP, Tracked, python, script, until
+from tests.workloads import PYTHON, SLEEP, Tracked, python, script, until
 
 pytestmark = needs("linux", "jobs")
 
@@ -44,6 +46,63 @@ def test_with_no_shell_a_watched_tree_still_ends_with_its_owner(outsider):
     member = Tracked(owner.stdout.readline())
     owner.kill()
     member.await_end()
+
+
+def tools(folder, *names):
+    for name in names:
+        (folder / name).symlink_to(shutil.which(name))
+    return f"import os; os.defpath = os.environ['PATH'] = {str(folder)!r}"
+
+
+WITHOUT_MEMFD = """
+def hide(event, args):
+    if event == "ctypes.dlsym" and args[1] in ("memfd_create", "mmap64"):
+        raise AttributeError(args[1])
+sys.addaudithook(hide)
+"""
+
+
+@needs("kernel")
+def test_a_frozen_application_needs_neither_find_nor_memfd_create(outsider, tmp_path, name):
+    code = f"""
+import sys, time
+{tools(tmp_path, "grep", "ls", "mv", "rm", "rmdir", "sleep")}
+{WITHOUT_MEMFD}
+sys.frozen = True
+import jobctl
+outer = jobctl.Job(name={name!r})
+inner = jobctl.Job(parent=outer)
+print(inner.popen(["sleep", "600"]).pid, flush=True)
+time.sleep(600)
+"""
+    owner = outsider(python(code), stdout=PIPE)
+    member = Tracked(owner.stdout.readline())
+    assert f"jobctl-{owner.pid}-" in Path(f"/proc/{owner.pid}/maps").read_text()
+    assert "memfd:" not in Path(f"/proc/{owner.pid}/maps").read_text()
+    (directories(name)[0] / ".a members own").mkdir()
+    owner.kill()
+    member.await_end()
+    until(lambda: not directories(name))
+
+
+@needs("kernel", "not guest")
+def test_a_python_that_stands_in_for_the_shell_gets_the_path_to_its_library(tmp_path):
+    stand_in = tmp_path / "python"
+    stand_in.write_text(f'#!/bin/sh\n[ "$LD_LIBRARY_PATH" = /here ] && exec {PYTHON} "$@"\n')
+    stand_in.chmod(0o755)
+    code = f"""
+        import os, sys, jobctl
+        from jobctl._kernel.unix import programs
+        programs.SHELL, sys._base_executable = "/no/shell", {str(stand_in)!r}
+        for os.environ["LD_LIBRARY_PATH"] in "/elsewhere", "/here":
+            try:
+                print(jobctl.run(["true"], cpu=1).reason)
+            except jobctl.UnsupportedError as error:
+                print(error)
+    """
+    refusal, reason = script(code).splitlines()
+    assert "Install /bin/sh" in refusal
+    assert reason == "exited"
 
 
 @needs("kernel", "not guest")

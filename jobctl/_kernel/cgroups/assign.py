@@ -9,15 +9,11 @@ import sys
 
 assert sys.platform == "linux"
 
-from ..common import descendants, job_is_full, no_such_process
-from ..unix import files, procfs, threads
-from . import delegation, hierarchy, liveness
+from ..common import descendants, format_bytes, job_is_full, no_such_process
+from ..unix import procfs, threads
+from . import delegation, hierarchy, liveness, systemd
 from .directory import PREFIX, Cgroup, if_present, move_into
-from .limits import CgroupControls
-
-# The most. At -1000, which supervisors pass on, a member would spin at its limit and never be
-# killed. And under a limit that it shares with its owner, the member should go first.
-_OOM_SCORE_ADJ = 1000
+from .limits import CgroupControls, private_bytes
 
 
 def add_new(tree: CgroupControls, pid: int) -> None:
@@ -31,12 +27,7 @@ def add_new(tree: CgroupControls, pid: int) -> None:
             raise OSError(error.errno, reason, error.filename) from None
     if processors := tree.processors():
         os.sched_setaffinity(pid, processors)
-    _make_first_to_go(pid)
-
-
-def _make_first_to_go(pid: int) -> None:
-    with contextlib.suppress(OSError):  # It is in the job, so this must not fail the call.
-        files.write(f"/proc/{pid}/oom_score_adj", _OOM_SCORE_ADJ)
+    tree.set_oom_scores([pid])
 
 
 def _check_room(tree: CgroupControls) -> None:
@@ -77,8 +68,7 @@ def _add(tree: CgroupControls, pid: int) -> bool:
     moved = _move(tree, pid)
     if moved and (processors := tree.processors()):
         threads.set_affinity(lambda: [pid], processors)
-    if pid != os.getpid():
-        _make_first_to_go(pid)
+    tree.set_oom_scores([pid])
     return moved
 
 
@@ -98,7 +88,9 @@ def _move(tree: CgroupControls, pid: int) -> bool:
     _check_nesting(tree, pid, origins)
     _check_owners(tree, pid, origins)
     _check_room(tree)
+    _check_memory_fits(tree, pid, origins)
     if origin := origins.get(hierarchy.UNIFIED):
+        _check_fences(tree, pid, origin)
         delegation.bring_along(pid, origin)
     with contextlib.ExitStack() as undo:
         for directory, origin in moves.items():
@@ -133,6 +125,32 @@ def _check_nesting(tree: CgroupControls, pid: int, origins: dict[str, str]) -> N
                     f"cannot assign process {pid}: nesting conflict. Joining this job would take "
                     f"it out from under the {label} limit of {path}",
                 )
+
+
+def _check_fences(tree: CgroupControls, pid: int, origin: str) -> None:
+    """Nor may it shed what a unit forbids it."""
+    if not (systemd.is_running() and systemd.shares_our_pids()):
+        return
+    with contextlib.suppress(FileNotFoundError, ConnectionError):  # There is no manager to ask.
+        paths = map(hierarchy.unified_path, (origin, tree.home.path))
+        if fence := systemd.fence_between(*paths):
+            raise PermissionError(
+                errno.EPERM,
+                f"cannot assign process {pid}: nesting conflict. Joining this job would take it "
+                f"out from under the {fence[1]}= of {fence[0]}",
+            )
+
+
+def _check_memory_fits(tree: CgroupControls, pid: int, origins: dict[str, str]) -> None:
+    """The kernel would take any process, and leave what it holds outside the limit."""
+    limits = tree.limits_on(tree.member_dirs(), "memory")
+    new = [limits[path] for path in limits.keys() - tree.limits_on(origins, "memory").keys()]
+    if new and private_bytes(pid) > min(new):
+        raise OSError(
+            errno.EBUSY,
+            f"cannot assign process {pid}: it holds more than the memory limit of "
+            f"{format_bytes(min(new))}",
+        )
 
 
 def _check_owners(tree: CgroupControls, pid: int, origins: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
 """Moving this process to a scope that systemd delegates to it.
 
-It never leaves a limit behind, nor a service, whose stop would no longer reach its jobs.
+It never leaves a limit or a fence behind, nor a service, whose stop would no longer reach its
+jobs. The scope's weight goes with it, and a shell stays behind to pass on the scope's stop.
 """
 
 from __future__ import annotations
@@ -14,16 +15,18 @@ assert sys.platform == "linux"
 from collections.abc import Iterator
 
 from ..._runtime.steps import signal_mask, this_step
-from ..common import attempts, descendants
+from ..common import CORE, attempts, descendants
 from ..unix import descriptors, files, procfs, programs
 from . import diagnosis, hierarchy, systemd
 from .directory import LEAF, Cgroup
+from .priority import callers_weight
 
 # The files that hold a limit, on either version, and systemd's name for each.
 _LIMITS = {
     "memory.max": "MemoryMax",
     "memory.high": "MemoryHigh",
     "memory.swap.max": "MemorySwapMax",
+    "memory.zswap.max": "MemoryZSwapMax",
     "memory.limit_in_bytes": "MemoryMax",
     "cpu.max": "CPUQuota",
     "cpu.cfs_quota_us": "CPUQuota",
@@ -33,9 +36,44 @@ _LIMITS = {
     "pids.max": "TasksMax",
 }
 
-# It is told the new scope's directory, and lasts as long as that does.
-_KEEPER = 'exec 9<&0; { read -r scope && while [ -d "$scope" ]; do sleep 2; done; } <&9 &'
+_STOP_SECONDS = 90  # systemd's default.
 
+# The keeper stands in for us in the scope that we leave, for as long as the new one lasts. So that
+# scope stays active, and can still be stopped, by hand or by RuntimeMaxSec=. And a login session
+# does not empty, soon after which logind would stop all of the user's scopes.
+#
+# It passes a stop on to the owner and to the processes that are in no job. The owner's jobs then
+# end with it. BindsTo= would be shorter, but it cannot tie a user's scope to a login, which is the
+# system manager's. It would also end detached jobs, and with them all that `jobctl limit` has
+# capped, when whoever capped it logs out.
+#
+# It reads the new scope's directory from a pipe, and then waits for the owner to close that.
+_KEEPER = r"""
+owner=$1 name=$2 signals=$3 patience=$4 scope=/nowhere
+outside() {
+    cat "$scope/cgroup.procs" "$scope/jobctl.leaf/cgroup.procs"
+    grep -qF "$name" "/proc/$owner/cgroup" && echo "$owner"
+}
+stop() {
+    trap '' TERM HUP
+    { sleep "$patience"; kill -KILL $(outside); } &
+    pids=$(outside | sort -u)
+    for signal in $signals; do kill -"$signal" $pids; done
+    while [ "$(outside)" ]; do sleep 0.2; done
+    kill -KILL 0
+}
+keep() {
+    trap stop TERM HUP
+    read -r scope || exit
+    read -r _
+    for _ in 1 2 3 4 5 6 7 8 9 10; do [ -d "$scope" ] && sleep 0.1; done
+    while [ -d "$scope" ]; do sleep 2; done
+}
+exec 9<&0
+keep <&9 &
+"""
+
+_to_keepers: list[descriptors.Descriptor] = []
 _scope_after: dict[str, str] = {}  # For each directory that we have left: the new scope's name.
 
 
@@ -47,8 +85,10 @@ def move_to_own_scope(path: str) -> None:
     parent = destination(path, os.geteuid())
     try:
         tasks_max = _tasks_max_to_carry(parent)
-        with _keeping_the_session(path):
-            _start_scope(name, parent, tasks_max)
+        _check_fences(path, parent)
+        old = _settings_of(path)
+        with _leaving_a_keeper(name, old):
+            _start_scope(name, parent, {"TasksMax": tasks_max, **_weights_to_carry(old)})
     except (ConnectionError, FileNotFoundError) as error:
         detail = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
         reason = f"systemd gave this process no delegated scope ({detail})"
@@ -113,13 +153,41 @@ def _tasks_max_to_carry(parent: str) -> int:
     return tasks_max
 
 
-def _start_scope(name: str, parent: str, tasks_max: int) -> None:
+def _check_fences(path: str, parent: str) -> None:
+    if fence := systemd.fence_between(path, parent):
+        unit, setting = fence
+        raise diagnosis.refusal(
+            f"{unit} is not delegated, and leaving it would shed its {setting}=",
+            f"Put that on a delegated scope: `{diagnosis.scope_command(f'-p {setting}=...')}`.",
+        )
+
+
+def _settings_of(path: str) -> dict[str, str]:
+    if path == "/" or (systemd.is_users(path) and not os.geteuid()):
+        return {}  # Under sudo, that user's manager is not ours to ask.
+    return systemd.settings(path, "CPUWeight", "IOWeight", "SendSIGHUP", "TimeoutStopUSec")
+
+
+def _weights_to_carry(old: dict[str, str]) -> dict[str, int]:
+    """Niceness counts only within a cgroup, so the new scope has to take it over."""
+    weights = {name: int(old[name]) for name in ("CPUWeight", "IOWeight") if _is_weight(old, name)}
+    before = 1 if old.get("CPUWeight") == "idle" else weights.get("CPUWeight", 100)
+    if (weight := min(max(before * callers_weight() // CORE, 1), 10_000)) != 100:
+        weights["CPUWeight"] = weight
+    return weights
+
+
+def _is_weight(old: dict[str, str], name: str) -> bool:
+    return old.get(name, "").isdigit() and int(old[name]) != systemd.INFINITY
+
+
+def _start_scope(name: str, parent: str, numbers: dict[str, int]) -> None:
     properties: list[tuple[object, ...]] = [
         ("Description", "s", "jobctl's jobs and their owner"),
         ("PIDs", "au", 1, os.getpid()),
         ("Delegate", "b", "true"),
         ("CollectMode", "s", "inactive-or-failed"),
-        ("TasksMax", "t", tasks_max),
+        *((setting, "t", number) for setting, number in numbers.items()),
     ]
     if parent.endswith(".slice"):
         properties.append(("Slice", "s", os.path.basename(parent).removeprefix("_")))
@@ -139,19 +207,22 @@ def _start_scope(name: str, parent: str, tasks_max: int) -> None:
 
 
 @contextlib.contextmanager
-def _keeping_the_session(path: str) -> Iterator[None]:
-    """Leave a shell behind. Soon after a user's last session empties, logind stops their scopes."""
-    if not (os.path.basename(path).startswith("session-") and programs.has_shell_with("sleep")):
-        yield
-        return
+def _leaving_a_keeper(name: str, old: dict[str, str]) -> Iterator[None]:
+    signals = "TERM HUP CONT" if old.get("SendSIGHUP") == "yes" else "TERM CONT"
+    timeout = systemd.seconds(old.get("TimeoutStopUSec", "")) or _STOP_SECONDS
+    patience = max(timeout - 2, timeout / 2)  # At the timeout, the keeper is killed itself.
+    arguments = ["jobctl-keeper", str(os.getpid()), name, signals, f"{patience:f}"]
     reader, writer = descriptors.pipe()
-    with contextlib.closing(reader), contextlib.closing(writer):
-        with signal_mask(this_step().callers_mask):  # Or the shell would hold up a shutdown.
-            programs.run([programs.SHELL, "-c", _KEEPER, "jobctl-session"], {}, stdin=reader.number)
+    with contextlib.closing(reader), contextlib.ExitStack() as undo:
+        undo.callback(writer.close)
+        with signal_mask(this_step().callers_mask):  # Or the shell could not hear the stop.
+            programs.run([programs.SHELL, "-c", _KEEPER, *arguments], {}, stdin=reader.number)
         yield
         own = hierarchy.groups_of("self")
         scope = next(iter(own.values())).removesuffix(f"/{LEAF}")
         files.named(os.write, writer.fileno(), os.fsencode(f"{scope}\n"))
+        _to_keepers.append(writer)
+        undo.pop_all()
 
 
 def bring_along(pid: int, origin: str) -> None:

@@ -74,6 +74,11 @@ def not_writable(directory: str) -> OSError:
     return refusal(reason, f"{_for_a_container()}.")
 
 
+def no_room(directory: str) -> OSError:
+    cure = "Raise cgroup.max.descendants or cgroup.max.depth, there or above it."
+    return refusal(f"{directory} may have no more subgroups", cure)
+
+
 def missing_file(path: str) -> OSError:
     reason = f"there is no {path}, so these cgroups are only an imitation, as gVisor's are"
     return refusal(reason, "Use a container runtime that shares the host's kernel, such as runc.")

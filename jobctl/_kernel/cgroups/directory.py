@@ -23,6 +23,10 @@ LEAF = "jobctl.leaf"
 _ABSENT = (errno.ENOENT, errno.ENODEV)
 
 
+def is_job(path: str) -> bool:
+    return os.path.basename(path).startswith(PREFIX)
+
+
 class if_present:
     """Suppresses the errors that mean a file, or its whole group, is not there."""
 
@@ -91,7 +95,7 @@ class Cgroup:
         found, path = [], self.path
         while f"/{PREFIX}" in (path := path.rpartition("/")[0]):
             with if_present():
-                if os.path.basename(path).startswith(PREFIX):
+                if is_job(path):
                     found.append(Cgroup(path))
         return found
 
@@ -201,12 +205,18 @@ def leaf_of(group: Cgroup) -> Cgroup | None:
 
 
 def copy_limits(group: Cgroup) -> None:
-    """Show the group's limits in its leaf. Node, Go and Java look only at their own group's."""
+    """Show a job's limits in its leaf. Node, Go and Java look only at their own group's.
+
+    A copy binds, so it is made only of limits that jobctl sets. Whoever resizes a container or a
+    unit writes to its group alone, and a copy would go on killing at the old limit. Only the
+    protection from reclaim is copied from those, since the leaf's processes would lose it.
+    """
+    names = _COPIED if is_job(group.path) else ("memory.low",)
     if (leaf := leaf_of(group)) is None:
         return
     # Until they agree: another process may change a limit while this one copies the old value.
     for _ in range(5):
-        pairs = zip(_COPIED, group.read_all(*_COPIED), leaf.read_all(*_COPIED), strict=True)
+        pairs = zip(names, group.read_all(*names), leaf.read_all(*names), strict=True)
         stale = {name: value for name, value, copy in pairs if value and copy and value != copy}
         if not stale:
             return

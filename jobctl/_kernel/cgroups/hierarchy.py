@@ -27,6 +27,8 @@ def _mounts() -> dict[str, tuple[str, str]]:
         kind, options = words[-3], words[-1].split(",")
         names = [UNIFIED] if kind == "cgroup2" else [c for c in V1_CONTROLLERS if c in options]
         root, point = (re.sub(r"\\([0-7]{3})", _unescape, word) for word in words[3:5])
+        if not os.path.exists(f"{point}/cgroup.procs"):
+            continue  # A mount is still listed when a sandbox has mounted something over it.
         for name in names:
             # A later mount hides an earlier one at the same point. Otherwise the first is best.
             if name not in found or found[name][0] == point:
@@ -71,8 +73,14 @@ def directory(controller: str, path: str) -> str | None:
     return None
 
 
+def unified_path(folder: str) -> str:
+    """The kernel's name for a directory of v2."""
+    point, root = _mounts()[UNIFIED]
+    return root.rstrip("/") + folder.removeprefix(point)
+
+
 def groups_of(pid: int | str) -> dict[str, str]:
-    """A process's directory by controller, leaving out any that lies outside what is mounted."""
+    """A process's directory by controller, leaving out any that is not mounted, or is hidden."""
     return _directories(files.read(f"/proc/{pid}/cgroup")).copy() if is_mounted() else {}
 
 
@@ -80,7 +88,7 @@ def groups_of(pid: int | str) -> dict[str, str]:
 def _directories(listing: str) -> dict[str, str]:
     paths = _parse(listing)
     found = {name: directory(name, paths[name]) for name in _mounts() if name in paths}
-    return {name: folder for name, folder in found.items() if folder}
+    return {name: folder for name, folder in found.items() if folder and os.path.isdir(folder)}
 
 
 def is_within(path: str, top: str) -> bool:

@@ -21,7 +21,7 @@ from ..unix import descriptors, files, procfs, signals, spawning, watchdog
 from ..unix.descriptors import Descriptor
 from . import assign, diagnosis, hierarchy, placement, registry
 from .accounting import Counters
-from .directory import PREFIX, if_present
+from .directory import if_present, is_job
 from .freezer import kill_frozen
 from .limits import CgroupControls
 from .liveness import Claim, is_detached
@@ -266,7 +266,7 @@ class CgroupJob(Group):
         paths = {name: os.path.dirname(group.path) for name, group in self.controls.groups.items()}
         home = next(iter(paths.values()))
         with contextlib.suppress(OSError):
-            if os.path.basename(home).startswith(PREFIX) and is_detached(home):
+            if is_job(home) and is_detached(home):
                 registry.clear_if_stale(paths)
 
 

@@ -7,6 +7,7 @@ import contextlib
 import errno
 import math
 import os
+import re
 import signal
 import sys
 import time
@@ -16,11 +17,11 @@ assert sys.platform == "linux"
 from typing import ClassVar
 
 from ..._values.records import IoUsage, MemoryUsage
-from ..common import CORE, attempts, unsupported
-from ..unix import files, signals
-from . import diagnosis, hierarchy
+from ..common import CORE, attempts, memory_is_held, unsupported
+from ..unix import files, procfs, signals
+from . import diagnosis, hierarchy, oom_scores, systemd
 from .accounting import Source
-from .directory import LEAF, Cgroup, if_present
+from .directory import LEAF, Cgroup, if_present, is_job
 from .freezer import Freezer
 from .priority import CpuSharing
 
@@ -39,7 +40,9 @@ class CgroupControls(CpuSharing):
     """``groups`` has a directory for each controller. The first, ``home``, identifies the job."""
 
     time_units: ClassVar[dict[str, int]]  # Those of the counters, for a ``Layout``.
-    unhindered: ClassVar[dict[str, str]]  # The CPU files, and what lets a group run at once.
+    # The CPU files, and what lets a group run at once.
+    no_cap: ClassVar[tuple[str, str]]
+    top_weight: ClassVar[tuple[str, str]]
 
     def __init__(self, groups: dict[str, Cgroup]) -> None:
         super().__init__()
@@ -73,7 +76,7 @@ class CgroupControls(CpuSharing):
     def set_cpu_rate(self, nanocores: int | None) -> None: ...
 
     @abc.abstractmethod
-    def set_memory_limit(self, size: int | None) -> None: ...
+    def _write_memory_limit(self, size: int | None) -> None: ...
 
     @abc.abstractmethod
     def oom_kills(self) -> int:
@@ -139,6 +142,44 @@ class CgroupControls(CpuSharing):
         met = (self.memory_of(group) for group in around if self.has_met_its_limit(group))
         return self.oom_kills(), next(met, None)
 
+    def set_memory_limit(self, size: int | None) -> None:
+        if not ((members := self.pids()) and self.controller("memory")):
+            self._write_memory_limit(size)
+            return
+        before = self.memory()
+        if size and whole_pages(size) < (before or math.inf):
+            # Until its exec, a child may be using its parent's memory, and would show all of it.
+            counted = (pid for pid in members if pid == os.getpid() or procfs.has_called_exec(pid))
+            if sum(map(private_bytes, counted)) > size:
+                raise memory_is_held(size)
+        self._write_memory_limit(size)
+        if (before is None) != (size is None):
+            with contextlib.suppress(OSError):  # The limit is set, so this must not fail the call.
+                self._revise_oom_scores(members)
+
+    def _limited_jobs(self) -> list[Cgroup]:
+        """Those of this job and the ones around it that have a memory limit."""
+        group = self._group_in("memory")
+        return list(filter(self.memory_of, (group, *group.enclosing_jobs()))) if group else []
+
+    def set_oom_scores(self, pids: list[int]) -> None:
+        """For processes that have just joined."""
+        with contextlib.suppress(OSError):  # They are in the job, so this must not fail the call.
+            if limited := self._limited_jobs():
+                is_shared = _holds_the_caller(limited[-1])
+                (oom_scores.put_before_the_caller if is_shared else oom_scores.make_killable)(pids)
+
+    def _revise_oom_scores(self, members: list[int]) -> None:
+        """The job's memory limit has come or gone."""
+        if os.getpid() not in members:
+            self.set_oom_scores(members)
+        elif self._limited_jobs():  # The caller's plain children are as it is. Its jobs are not.
+            for inner in self.home.subtree()[1:]:
+                if is_job(inner.path):
+                    oom_scores.put_before_the_caller(inner.pids())
+        else:
+            oom_scores.put_beside_the_caller(members)
+
     def watch_memory(self, size: int) -> bool:
         return False
 
@@ -202,13 +243,21 @@ class CgroupControls(CpuSharing):
                     # Only now, since that lets the other members of those jobs run freely too.
                     around, patience = self._around("cpu"), math.inf
                     self._unhinder(undo, [job for job in around if os.getpid() not in job.pids()])
+                    self._hurry_the_scope(undo)
                 has_signalled = True
         return others
 
     def _unhinder(self, undo: contextlib.ExitStack, groups: list[Cgroup]) -> None:
         for group in groups:
-            for name, value in self.unhindered.items():
-                _override(undo, group, name, value)
+            _override(undo, group, *self.no_cap)
+            _override(undo, group, *self.top_weight)
+
+    def _hurry_the_scope(self, undo: contextlib.ExitStack) -> None:
+        """A scope that jobctl asked for has its owner's niceness as its weight."""
+        with if_present():
+            for group in cpu.ancestors() if (cpu := self._group_in("cpu")) else ():
+                if systemd.is_ours(group.path):
+                    _override(undo, group, *self.top_weight)
 
     def _copy_limits(self) -> None:
         """Bring up to date whatever else shows the job's limits."""
@@ -246,6 +295,25 @@ def quota_us(nanocores: int) -> int:
 
 def whole_pages(size: int) -> int:
     return size - size % PAGE
+
+
+def private_bytes(pid: int) -> int:
+    """What a process holds alone and cannot drop, or 0 if that cannot be read.
+
+    The kernel leaves memory charged to the group in which it was first touched. So a job's own
+    figures lack what a member held before it joined. Pages that a fork shares are left out: a new
+    worker is not as large as its parent.
+    """
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+        text = files.read(f"/proc/{pid}/smaps_rollup", is_list=False)
+        sizes = {name: int(size) << 10 for name, size in re.findall(r"(\w+): +(\d+) kB", text)}
+        # Private pages may be a file's, and anonymous ones may be shared.
+        return min(sizes.get("Private_Dirty", 0), sizes.get("Anonymous", 0))
+    return 0
+
+
+def _holds_the_caller(group: Cgroup) -> bool:
+    return any(hierarchy.is_within(own, group.path) for own in hierarchy.groups_of("self").values())
 
 
 def _override(undo: contextlib.ExitStack, group: Cgroup, name: str, value: str) -> None:

@@ -13,11 +13,12 @@ assert sys.platform == "linux"
 from ..._runtime.locks import after_fork
 from ..._values.errors import UnsupportedError
 from ..common import attempts
-from ..unix import files
+from ..unix import files, watchdog
 from . import delegation, diagnosis, hierarchy, systemd
-from .directory import LEAF, PREFIX, Cgroup, copy_limits, fill_leaf
+from .directory import LEAF, PREFIX, Cgroup, copy_limits, fill_leaf, is_job
 
 _V2_CONTROLLERS = ("cpu", "memory", "pids", "io")
+_SHELTER = "jobctl.watchdog"
 REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 _moving = threading.RLock()
@@ -40,8 +41,32 @@ def bases() -> dict[str, str]:
         raise diagnosis.not_writable(main)
     if hierarchy.is_unified():
         _prepare(main)
+        _shelter_the_watchdog(main)
         return own
     return {name: path for name, path in own.items() if path == main or _is_writable(path)}
+
+
+def _shelter_the_watchdog(base: str) -> None:
+    """systemd-oomd kills a whole leaf, so the watchdog must not be in its owner's."""
+    if systemd.is_running() and not is_job(base) and os.path.isdir(f"{base}/{LEAF}"):
+        with contextlib.suppress(OSError):  # It is there already. Or the watchdog does without.
+            os.mkdir(f"{base}/{_SHELTER}")
+        watchdog.start_in(f"{base}/{_SHELTER}")
+
+
+def earlier_scopes(bases: dict[str, str]) -> list[dict[str, str]]:
+    """The bases of the owners that were started as this one was, each in a scope of its own."""
+
+    def is_one(name: str) -> bool:
+        return name.startswith("run-") and name.endswith(".scope")  # jobctl's, or systemd-run's.
+
+    parent, own = os.path.split(next(iter(bases.values())))
+    names = filter(is_one, os.listdir(parent)) if is_one(own) else ()
+    return [
+        {controller: f"{os.path.dirname(base)}/{name}" for controller, base in bases.items()}
+        for name in names
+        if name != own
+    ]
 
 
 def come_within_reach(directory: str) -> None:

@@ -57,10 +57,8 @@ class CpuSharing(abc.ABC):
 
     def compete_as_the_owner(self) -> None:
         """A process's niceness counts only within its cgroup, so the job has to take it over."""
-        if os.sched_getscheduler(0) == os.SCHED_IDLE:
-            self._set_weight(0)
-        elif niceness := os.getpriority(os.PRIO_PROCESS, 0):
-            self._set_weight(round(CORE / _NICE_STEP**niceness))
+        if (weight := callers_weight()) != CORE:
+            self._set_weight(weight)
 
     def set_cpu_weight(self, nanocores: int) -> None:
         self._request = nanocores
@@ -89,6 +87,13 @@ class CpuSharing(abc.ABC):
         except OSError:
             self._set_weight(before)
             raise
+
+
+def callers_weight() -> int:
+    """In nanocores: one core is the weight of an ordinary process."""
+    if os.sched_getscheduler(0) == os.SCHED_IDLE:
+        return 0
+    return round(CORE / _NICE_STEP ** os.getpriority(os.PRIO_PROCESS, 0))
 
 
 def _own_members(group: Cgroup) -> list[int]:

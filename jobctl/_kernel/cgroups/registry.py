@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import sys
 
@@ -12,7 +13,7 @@ assert sys.platform == "linux"
 from ..._runtime.steps import shielded
 from ..common import name_is_taken, no_such_job
 from . import diagnosis, hierarchy, placement
-from .directory import PREFIX, Cgroup, if_present, walk
+from .directory import PREFIX, Cgroup, if_present, is_job, walk
 from .limits import CgroupControls
 from .liveness import Claim, has_live_owner, held_here, is_detached, is_held
 from .v1 import V1Controls
@@ -30,28 +31,34 @@ def _tree(paths: dict[str, str]) -> CgroupControls:
 
 
 def create(name: str | None, parent: CgroupControls | None) -> tuple[CgroupControls, Claim]:
-    bases = placement.bases_in(parent.groups) if parent else placement.bases()
+    try:
+        return _create(name, placement.bases_in(parent.groups) if parent else placement.bases())
+    except FileExistsError:
+        raise name_is_taken(name) from None
+    except OSError as error:
+        if error.filename and error.errno in placement.REFUSALS:
+            raise diagnosis.not_writable(os.path.dirname(error.filename)) from error
+        if error.filename and error.errno == errno.EAGAIN:
+            raise diagnosis.no_room(os.path.dirname(error.filename)) from error
+        raise
+
+
+def _create(name: str | None, bases: dict[str, str]) -> tuple[CgroupControls, Claim]:
     _sweep(bases)
+    _sweep_earlier_scopes(*bases.items())
     # No user's name starts with a dot.
     directory = PREFIX + (name or f".{os.getpid()}-{os.urandom(4).hex()}")
     paths = {controller: f"{base}/{directory}" for controller, base in bases.items()}
     home, *others = dict.fromkeys(paths.values())
-    try:
-        claim = _make_home(home)
-        with contextlib.ExitStack() as undo:
-            undo.callback(claim.release)
-            undo.callback(os.rmdir, home)
-            for path in others:
-                os.mkdir(path)
-                undo.callback(os.rmdir, path)
-            tree = _tree(paths)
-            undo.pop_all()
-    except FileExistsError:
-        raise name_is_taken(name) from None
-    except OSError as error:
-        if error.errno in placement.REFUSALS:
-            raise diagnosis.not_writable(os.path.dirname(error.filename or home)) from error
-        raise
+    claim = _make_home(home)
+    with contextlib.ExitStack() as undo:
+        undo.callback(claim.release)
+        undo.callback(os.rmdir, home)
+        for path in others:
+            os.mkdir(path)
+            undo.callback(os.rmdir, path)
+        tree = _tree(paths)
+        undo.pop_all()
     return tree, claim
 
 
@@ -82,6 +89,15 @@ def _sweep(bases: dict[str, str]) -> None:
                 clear_if_stale({name: f"{top}/{directory}" for name, top in bases.items()})
 
 
+@functools.lru_cache(maxsize=64)  # Once is enough, and there may be many of them.
+def _sweep_earlier_scopes(*bases: tuple[str, str]) -> None:
+    """No later job is ever made in a dead owner's scope."""
+    with contextlib.suppress(OSError):
+        for earlier in placement.earlier_scopes(dict(bases)):
+            with contextlib.suppress(OSError):  # It has just ended.
+                _sweep(earlier)
+
+
 def clear_if_stale(paths: dict[str, str]) -> None:
     with contextlib.suppress(BlockingIOError), if_present(), contextlib.ExitStack() as stack:
         home = next(iter(paths.values()))
@@ -95,7 +111,7 @@ def clear_if_stale(paths: dict[str, str]) -> None:
 
 
 def _holds_an_open_job(home: str) -> bool:
-    nested = (path for path in walk(home)[1:] if os.path.basename(path).startswith(PREFIX))
+    nested = (path for path in walk(home)[1:] if is_job(path))
     return any(map(is_held, nested))
 
 

@@ -9,6 +9,7 @@ import contextlib
 import errno
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -25,6 +26,13 @@ _MANAGER = (
     "/org/freedesktop/systemd1",
     "org.freedesktop.systemd1.Manager",
 )
+# What a unit can forbid with a BPF program or a firewall rule. No file of its cgroup shows these.
+_FENCES = (
+    *("IPAddressDeny", "IPAddressAllow", "IPIngressFilterPath", "IPEgressFilterPath", "NFTSet"),
+    *("SocketBindDeny", "SocketBindAllow", "RestrictNetworkInterfaces", "BindNetworkInterface"),
+    *("DevicePolicy", "DeviceAllow", "BPFProgram"),
+)
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400}
 
 
 def is_running() -> bool:
@@ -56,8 +64,13 @@ def is_users(unit: str) -> bool:
     return "/user@" in os.path.dirname(unit)
 
 
+def is_ours(unit: str) -> bool:
+    """Whether it is a scope that jobctl asked for."""
+    return os.path.basename(unit).startswith(SCOPE_PREFIX)
+
+
 def is_delegated(unit: str) -> bool:
-    if os.path.basename(unit).startswith(SCOPE_PREFIX):
+    if is_ours(unit):
         return True
     if directory := hierarchy.directory(hierarchy.UNIFIED, unit):
         with contextlib.suppress(OSError):
@@ -69,10 +82,34 @@ def is_delegated(unit: str) -> bool:
 @functools.cache
 def setting(unit: str, name: str) -> str:
     """Empty if the manager does not answer."""
-    query = ("show", "-p", name, "--value", "--", os.path.basename(unit))
     with contextlib.suppress(FileNotFoundError, ConnectionError):
-        return _ask("systemctl", is_users(unit), *query)
+        return settings(unit, name).get(name, "")
     return ""
+
+
+def settings(unit: str, *names: str) -> dict[str, str]:
+    """Those that this version of systemd has."""
+    name = os.path.basename(unit).removeprefix("_")
+    answer = _ask("systemctl", is_users(unit), "show", "-p", ",".join(names), "--", name)
+    return dict(line.split("=", 1) for line in answer.split("\n") if "=" in line)
+
+
+def seconds(span: str) -> float:
+    """A time as ``settings`` gives it, such as "1min 30s". "infinity" is 0."""
+    parts = re.findall(r"([\d.]+)(us|ms|s|min|h|d)\b", span)
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def fence_between(path: str, destination: str) -> tuple[str, str] | None:
+    """A unit, and a setting of it, that a process would get out from under by moving."""
+    unit = unit_around(path) or "/"
+    while not hierarchy.is_within(destination, unit):
+        if not is_users(unit):  # A user's manager has no right to put one up.
+            for name, value in settings(unit, *_FENCES).items():
+                if value not in ("", "auto"):
+                    return unit, name
+        unit = os.path.dirname(unit)
+    return None
 
 
 def shares_our_pids() -> bool:

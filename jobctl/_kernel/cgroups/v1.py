@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import os
@@ -49,7 +50,8 @@ class V1Controls(CgroupControls):
     """One flat group in each controller's hierarchy."""
 
     time_units: ClassVar = {"tick": 10**9 // os.sysconf("SC_CLK_TCK")}
-    unhindered: ClassVar = {_QUOTA: "-1", "cpu.shares": "262144"}
+    no_cap = _QUOTA, "-1"
+    top_weight = "cpu.shares", "262144"
 
     @staticmethod
     def cpu_of(group: Cgroup) -> int | None:
@@ -84,6 +86,14 @@ class V1Controls(CgroupControls):
                     inner.write(_QUOTA, quota * int(inner.read("cpu.cfs_period_us")) // PERIOD_US)
         self._set("cap CPU", "cpu", {_QUOTA: quota})
 
+    def _remove(self) -> list[int]:
+        # The kernel goes on counting a removed group's quota until it has freed that group, and
+        # meanwhile refuses to lower the quota of any group above it.
+        for group in cpu.subtree() if (cpu := self.controller("cpu")) else ():
+            with contextlib.suppress(OSError):  # That is no reason to leave the group there.
+                files.exchange(f"{group.path}/{_QUOTA}", -1)
+        return super()._remove()
+
     def _weight(self) -> int:
         return -(-int(self._require("weigh CPU", "cpu").read("cpu.shares")) * CORE // 1024)
 
@@ -91,7 +101,7 @@ class V1Controls(CgroupControls):
         shares = min(max(nanocores * 1024 // CORE, 2), 262_144)
         self._set("weigh CPU", "cpu", {"cpu.shares": shares})
 
-    def set_memory_limit(self, size: int | None) -> None:
+    def _write_memory_limit(self, size: int | None) -> None:
         if size is None and not self.controller("memory"):
             return
         group = self._require("cap memory", "memory")

@@ -36,7 +36,8 @@ class V2Controls(CgroupControls):
     """One group has the limits and the members, until a nested job moves the members to a leaf."""
 
     time_units: ClassVar = {"unit": 1000, "throttled_unit": 1000}
-    unhindered: ClassVar = {"cpu.max": "max", "cpu.weight": "10000"}
+    no_cap = "cpu.max", "max"
+    top_weight = "cpu.weight", "10000"
 
     @staticmethod
     def cpu_of(group: Cgroup) -> int | None:
@@ -61,7 +62,7 @@ class V2Controls(CgroupControls):
     def _set_weight(self, nanocores: int) -> None:
         self._set("weigh CPU", "cpu", {"cpu.weight": min(max(nanocores * 100 // CORE, 1), 10_000)})
 
-    def set_memory_limit(self, size: int | None) -> None:
+    def _write_memory_limit(self, size: int | None) -> None:
         if size is None and not self.controller("memory"):
             return
         values: dict[str, object] = {}

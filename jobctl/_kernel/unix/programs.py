@@ -20,7 +20,7 @@ def _search_path() -> str:
 
 
 def has_shell_with(*tools: str) -> bool:
-    """A distroless image has no shell, and a minimal one may have no ``find``."""
+    """A distroless image has no shell, and a minimal one may have no ``grep``."""
     folders = _search_path().split(":")
     return os.access(SHELL, os.X_OK) and all(
         any(os.access(f"{folder}/{tool}", os.X_OK) for folder in folders) for tool in tools

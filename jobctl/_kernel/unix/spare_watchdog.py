@@ -89,6 +89,8 @@ def remove(verb: str, inode: str, group: str) -> None:
 
 
 def main() -> None:
+    if shelter := os.environ["SHELTER"]:
+        attempt(write, f"{shelter}/cgroup.procs", b"0")
     if os.fork():
         return
     os.read(0, 1)

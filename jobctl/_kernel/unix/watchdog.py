@@ -30,7 +30,7 @@ from .descriptors import Descriptor
 _SCRIPT = r"""
 table=/proc/self/fd/8
 enter() {
-    cd "$group" && [ "$(find . -prune -inum "$inode")" ]
+    cd "$group" && set -- $(ls -di .) && [ "$1" = "$inode" ]
 }
 kill_all() {
     echo 0 >"$1/pids.max"
@@ -41,8 +41,15 @@ kill_all() {
     echo THAWED >"$1/freezer.state"
     echo max >"$1/cpu.max" || echo -1 >"$1/cpu.cfs_quota_us"
     echo 10000 >"$1/cpu.weight" || echo 262144 >"$1/cpu.shares"
-    for inner in "$1"/*/; do
-        [ -d "$inner" ] && kill_all "${inner%/}"
+    each_inside "$1" kill_all
+}
+remove_all() {
+    each_inside "$1" remove_all
+    rmdir "$1"
+}
+each_inside() {
+    for inner in "$1"/*/ "$1"/.[!.]*/; do
+        [ -d "$inner" ] && "$2" "${inner%/}"
     done
 }
 kill_marked() {
@@ -74,7 +81,7 @@ watch() {
         while [ $((tries -= 1)) -ge 0 ] && enter; do
             if [ "$verb" = end ]; then
                 kill_all .
-                find . -depth -type d ! -name . -exec rmdir {} +
+                each_inside . remove_all
             else
                 rmdir jobctl.leaf
             fi
@@ -84,14 +91,26 @@ watch() {
     done <"$table"
 }
 exec 9<&0 8<&1 >/dev/null
+[ "$SHELTER" ] && echo 0 >"$SHELTER/cgroup.procs"
 watch "$1" <&9 &
 """
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+# A 64-bit offset on every machine. Where that is the only kind, as on musl, it has the plain name.
+_mmap = _libc.mmap64 if hasattr(_libc, "mmap64") else _libc.mmap
+_mmap.restype = ctypes.c_ssize_t
+_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _READ_AND_WRITE, _SHARED = 3, 1
+_CLOSE_ON_EXEC = 1
+
+_shelter = ""
+
+
+def start_in(cgroup: str) -> None:
+    """Have any later watchdog move to this directory."""
+    global _shelter
+    _shelter = cgroup
 
 
 @functools.cache
@@ -116,16 +135,41 @@ def _checked(call: str, result: int) -> int:
     return result
 
 
-def _command() -> list[str]:
-    if programs.has_shell_with("find", "grep", "mv", "rm", "rmdir", "sleep"):
-        return [programs.SHELL, "-c", _SCRIPT]
-    if command := bare_command(f"{__package__}.spare_watchdog"):
-        return command
-    raise unsupported(
+def _cannot_start(reason: str) -> OSError:
+    return unsupported(
         "make a job",
-        "there is no shell or Python to run the process that ends a job with its owner. "
-        "Install /bin/sh with find, grep, mv, rm, rmdir and sleep, as BusyBox has them.",
+        f"{reason} to run the process that ends a job with its owner. "
+        "Install /bin/sh with grep, ls, mv, rm, rmdir and sleep, as BusyBox has them.",
     )
+
+
+def _start(name: str, pipe: Descriptor, table: Descriptor) -> None:
+    env = {"TABLE_NAME": name, "SHELTER": _shelter}
+    if programs.has_shell_with("grep", "ls", "mv", "rm", "rmdir", "sleep"):
+        command = [programs.SHELL, "-c", _SCRIPT]
+    elif command := bare_command(f"{__package__}.spare_watchdog") or []:
+        env["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")  # It may lead to libpython.
+    else:
+        raise _cannot_start("there is no shell or Python")
+    command += ["jobctl-watchdog", str(os.getpid())]
+    if programs.run(command, env, stdin=pipe.number, stdout=table.number).returncode:
+        raise _cannot_start(f"{command[0]} failed")
+
+
+def _nameless_file(name: str) -> Descriptor:
+    """No directory lists it, but ``name`` shows in the maps of a process that has it mapped."""
+    # Not os.memfd_create: Pythons built for old C libraries leave it out, even beside a new one.
+    create = getattr(_libc, "memfd_create", None)
+    if create and (number := create(name.encode(), _CLOSE_ON_EXEC)) >= 0:
+        return Descriptor(number)
+    # glibc before 2.27 lacks that, and a sandbox may forbid it.
+    for folder in "/dev/shm", "/tmp":
+        if os.access(folder, os.W_OK, effective_ids=True):
+            path = f"{folder}/{name}"
+            file = Descriptor(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+            os.unlink(path)
+            return file
+    raise unsupported("make a job", "it needs memfd_create, or to write to /dev/shm or /tmp.")
 
 
 class _Watchdog:
@@ -137,24 +181,17 @@ class _Watchdog:
         self._offsets: dict[Order, int] = {}
         name = f"{signature()}-{os.urandom(4).hex()}"
         with contextlib.ExitStack() as always, contextlib.ExitStack() as undo:
-            # Not os.memfd_create: Pythons built for old C libraries leave it out.
-            table = Descriptor(_checked("memfd_create", _libc.memfd_create(name.encode(), 1)))
+            table = _nameless_file(name)
             always.callback(table.close)
             files.named(os.pwrite, table.number, b" " * size, 0)
             # Not the mmap module, which keeps a descriptor and would close it whoever had it.
-            mapped = _libc.mmap(None, size, _READ_AND_WRITE, _SHARED, table.number, 0)
+            mapped = _mmap(None, size, _READ_AND_WRITE, _SHARED, table.number, 0)
             self._address = _checked("mmap", mapped)
             undo.callback(_libc.munmap, self._address, size)
             reader, self._pipe = descriptors.pipe()
             always.callback(reader.close)
             undo.callback(self._pipe.close)
-            programs.run(
-                [*_command(), "jobctl-watchdog", str(os.getpid())],
-                {"TABLE_NAME": name},
-                stdin=reader.number,
-                stdout=table.number,
-                check=True,
-            )
+            _start(name, reader, table)
             undo.pop_all()
 
     def is_running(self) -> bool:
@@ -236,7 +273,7 @@ class Order:
 
 @after_fork
 def _let_go() -> None:
-    global _watchdog
+    global _watchdog, _shelter
     if _watchdog:
         _watchdog.let_go()
-    _watchdog = None
+    _watchdog, _shelter = None, ""  # The child may be put in a job, and its watchdog with it.
