@@ -21,6 +21,7 @@ class Limiter:
     def __init__(self, controls: Controls, best_effort: bool) -> None:
         self._controls = controls
         self._cpu_request = 0
+        self._implied: set[str] = set()
         # What was asked for, which a parent's limits may have cut.
         self._cpu: int | None = None
         self._affinity: frozenset[int] | None = None
@@ -123,6 +124,12 @@ class Limiter:
             if amount and name not in ("cpu", "memory"):
                 reason = "a job limits only cpu and memory."
                 self._refuse(f"limits.{name}", unsupported(f"limit {name}", reason))
+        # As in Kubernetes, a limit is a request too. That one was not asked for, so is not missed.
+        self._implied = {
+            f"requests.{name}"
+            for name, amount in resources.limits.items()
+            if amount == resources.requests.get(name)
+        }
         for name, amount in resources.requests.items():
             if not amount:
                 continue
@@ -133,7 +140,7 @@ class Limiter:
                 size = min(amount.value, system.MAX_MEMORY)
                 self._hint("requests.memory", self._controls.set_soft_memory, size)
             else:
-                self.unenforced |= {f"requests.{name}"}
+                self.unenforced |= {f"requests.{name}"} - self._implied
 
     def _request_cpu(self) -> None:
         if self._cpu_request:
@@ -143,7 +150,7 @@ class Limiter:
         try:
             apply(amount)
         except OSError:
-            self.unenforced |= {name}
+            self.unenforced |= {name} - self._implied
         else:
             self.unenforced -= {name}
 

@@ -27,7 +27,7 @@ class UnsupportedError(OSError):
 
 
 class LimitExceededError(CalledProcessError):
-    """A command run with ``check=True`` was ended by its memory limit or its CPU time."""
+    """A command run with ``check=True`` was ended by its limit on memory, CPU time or output."""
 
     def __init__(
         self,

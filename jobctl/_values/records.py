@@ -1,6 +1,7 @@
 """The frozen records that queries return."""
 
 import os
+from datetime import datetime
 from typing import Any, Literal, dataclass_transform
 
 from .quantity import Quantity
@@ -10,9 +11,11 @@ Mechanism = Literal["job-object", "cgroup-v2", "cgroup-v1", "posix"]
 
 
 def plain(value: object) -> Any:
-    """A quantity becomes its text, a path a ``str``, and a set a sorted list."""
+    """A quantity, a path or a moment becomes its text, and a set a sorted list."""
     if isinstance(value, Quantity):
         return str(value)
+    if isinstance(value, datetime):
+        return value.isoformat()
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, frozenset):

@@ -1,7 +1,8 @@
 """What running a command or a function returns."""
 
-from collections.abc import Iterable
-from subprocess import CompletedProcess, TimeoutExpired
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from subprocess import CalledProcessError, CompletedProcess, TimeoutExpired
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from .errors import LimitExceededError
@@ -15,26 +16,46 @@ if TYPE_CHECKING:  # typing's own TypeVar takes a default only from Python 3.13.
 else:
     Output, Value = TypeVar("Output"), TypeVar("Value", covariant=True)
 
-Reason = Literal["exited", "crashed", "killed", "timeout", "cpu_timeout", "oom"]
+Reason = Literal[
+    "exited", "crashed", "killed", "lost",
+    "timeout", "idle_timeout", "cpu_timeout", "output_limit", "oom",
+]  # fmt: skip
 
 _FIELDS = (
-    *("args", "returncode", "reason", "wall_seconds", "cpu_seconds", "peak_memory_bytes"),
-    *("oom_events", "leftover_pids", "truncated", "unenforced", "stdout", "stderr"),
+    *("reason", "args", "returncode", "started_at", "wall_seconds", "cpu_seconds", "user_seconds"),
+    *("system_seconds", "throttled_seconds", "peak_memory_bytes", "oom_events", "pid_limit_events"),
+    *("leftover_pids", "leftovers", "truncated", "unenforced", "stdout", "stderr"),
 )
-_LIMITS = {"oom": "exceeded its memory limit.", "cpu_timeout": "used up its CPU time."}
+_DETAILS = ("started_at", "user_seconds", "system_seconds")  # Too much for a repr.
+_LIMITS = {
+    "oom": "exceeded its memory limit.",
+    "cpu_timeout": "used up its CPU time.",
+    "output_limit": "wrote more than its output limit.",
+}
+# Legible on a light page and on a dark one. The mark is for those who do not see colours.
+_GOOD, _BAD = ("#1a7f37", "\N{CHECK MARK}"), ("#cf222e", "\N{BALLOT X}")
 
 
 class RunResult(CompletedProcess[Output]):
     """A ``CompletedProcess`` that also says why the command ended and what its tree used.
 
     Attributes:
-        reason: "exited", "crashed", "killed", "timeout", "cpu_timeout" or "oom".
+        reason: "exited", "crashed", "killed", "timeout", "idle_timeout", "cpu_timeout",
+            "output_limit", "oom", or "lost" for a detached run whose supervisor died.
+        started_at: When it started, in UTC.
         wall_seconds, cpu_seconds: The time that this run took, and that its whole tree used.
-        peak_memory_bytes: The job's peak, which includes its earlier runs.
+        user_seconds, system_seconds: The two parts of ``cpu_seconds``.
+        throttled_seconds: How long the CPU cap held the tree back.
+        peak_memory_bytes: The most that this run needed, without cache that the kernel can drop.
         oom_events: How often the job met its own memory limit in this run.
-        leftover_pids: What had to be killed after the command exited by itself.
-        truncated: Whether ``max_output`` cut anything.
+        pid_limit_events: How often ``max_pids`` refused it a new process or thread.
+        leftovers: The pid and name of each process that outlasted the command, and was ended.
+        leftover_pids: Those pids.
+        truncated: Whether ``max_output`` cut anything, or a leftover was ended while it held
+            a captured stream.
         unenforced: What was asked for and was not in effect, such as ``"limits.cpu"``.
+
+    A figure that is not known is ``None``.
     """
 
     reason: Reason
@@ -44,7 +65,15 @@ class RunResult(CompletedProcess[Output]):
     leftover_pids: list[int]
     truncated: bool
     unenforced: frozenset[str]
-    oom_events: int | None = None  # A result that an earlier release pickled has no count.
+
+    # A result that an earlier release pickled lacks these.
+    oom_events: int | None = None
+    pid_limit_events: int | None = None
+    started_at: datetime | None = None
+    user_seconds: float | None = None
+    system_seconds: float | None = None
+    throttled_seconds: float | None = None
+    _names: Mapping[int, str] = {}
 
     # What an error says, for a result that was not made by a run.
     _timeout: float | None = None
@@ -65,6 +94,11 @@ class RunResult(CompletedProcess[Output]):
         truncated: bool = False,
         unenforced: Iterable[str] = frozenset(),
         oom_events: int | None = 0,
+        pid_limit_events: int | None = None,
+        started_at: datetime | None = None,
+        user_seconds: float | None = None,
+        system_seconds: float | None = None,
+        throttled_seconds: float | None = None,
     ) -> None:
         super().__init__(args, returncode, stdout, stderr)
         self.reason = reason
@@ -75,6 +109,16 @@ class RunResult(CompletedProcess[Output]):
         self.truncated = truncated
         self.unenforced = frozenset(unenforced)
         self.oom_events = oom_events
+        self.pid_limit_events = pid_limit_events
+        self.started_at = started_at
+        self.user_seconds = user_seconds
+        self.system_seconds = system_seconds
+        self.throttled_seconds = throttled_seconds
+
+    @property
+    def leftovers(self) -> dict[int, str]:
+        """The program's name for each of ``leftover_pids``. It is empty if it could not be read."""
+        return {pid: self._names.get(pid, "") for pid in self.leftover_pids}
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain values: a row for pandas."""
@@ -83,20 +127,24 @@ class RunResult(CompletedProcess[Output]):
     def check_returncode(self) -> None:
         """Raise ``TimeoutExpired``, ``LimitExceededError`` or ``CalledProcessError`` on failure."""
         output: tuple[Any, Any] = self.stdout, self.stderr
-        if self.reason == "timeout":
+        if self.reason in ("timeout", "idle_timeout"):
             timeout = self.wall_seconds if self._timeout is None else self._timeout
             raise TimeoutExpired(self.args, timeout, *output)
         if limit := _LIMITS.get(self.reason):
             raise LimitExceededError(
                 self.returncode, self.args, *output, self._explanation or limit
             )
-        super().check_returncode()
+        if self.returncode or self.reason != "exited":
+            error = CalledProcessError(self.returncode, self.args, *output)
+            if not self.returncode:
+                error.add_note(f"The run was cut short: its reason is {self.reason!r}.")
+            raise error
 
     def __repr__(self) -> str:
         shown = ", ".join(
             f"{name}={value!r}"
             for name, value in vars(self).items()
-            if not name.startswith("_") and (value or name == "returncode")
+            if not (name.startswith("_") or name in _DETAILS) and (value or name == "returncode")
         )
         return f"{type(self).__name__}({shown})"
 
@@ -104,12 +152,21 @@ class RunResult(CompletedProcess[Output]):
         """For Jupyter."""
         from html import escape
 
+        fields = self.to_dict()
+        colour, mark = _BAD if self.returncode or self.reason != "exited" else _GOOD
+        if error := fields.get("exception"):
+            colour, mark = _BAD
+            del fields["value"]
+        verdict = "raised" if error and self.reason == "exited" else self.reason
         rows = "".join(
             f"<tr><th>{name}</th><td>{escape(_brief(name, value))}</td></tr>"
-            for name, value in self.to_dict().items()
-            if name in ("returncode", "value") or (value is not None and bool(value))
+            for name, value in fields.items()
+            if name not in ("reason", "leftover_pids", *_DETAILS)
+            and (name in ("returncode", "value") or value)
         )
-        return f"<table>{rows}</table>"
+        style = f"background:{colour};color:#fff;text-align:left"
+        head = f'<tr><th colspan="2" style="{style}">{mark} {escape(verdict)}</th></tr>'
+        return f"<table>{head}{rows}</table>"
 
 
 def _brief(name: str, value: object) -> str:
@@ -156,4 +213,4 @@ class CallResult(RunResult, Generic[Value]):
         """A row for pandas. ``value`` is as it was returned, and ``exception`` is text."""
         error = self.exception
         text = None if error is None else f"{type(error).__name__}: {error}"
-        return {**super().to_dict(), "value": self._value, "exception": text}
+        return {"reason": self.reason, "value": self._value, "exception": text, **super().to_dict()}

@@ -79,7 +79,8 @@ class Node:
             if name in self.pools:
                 node.append(_share(self.pools[name], amount))
             elif (best_effort or name in self.optional) and name not in self._enforced_by:
-                unenforced.add(f"requests.{name}")
+                if amount != resources.limits.get(name):  # Or the limit implied it.
+                    unenforced.add(f"requests.{name}")
             else:
                 raise UnschedulableError(f"{name}: needs {amount}, {self._why_none(name)}")
 

@@ -47,7 +47,7 @@ class Task(SafeFuture[RunResult]):
         self._name: str | None = for_job["name"]
         self._has_grace = bool(for_job["grace"])
         self._job: Job | None = None
-        self._is_killed = self._was_asked_to_leave = self._has_spoken = False
+        self._is_killed = self._has_spoken = False
         self._signal_mask: Iterable[int] | None = (
             None  # The submitter's, which the command inherits.
         )
@@ -94,7 +94,6 @@ class Task(SafeFuture[RunResult]):
                 if not job.pids():
                     job._state.close()
                 elif self._has_grace:
-                    self._was_asked_to_leave = True
                     job._state.terminate(job._state.grace)
                 else:
                     job._state.kill()
@@ -129,8 +128,6 @@ class Task(SafeFuture[RunResult]):
             self._job = None
             return None
         result = results[0] if results else self._never_started()
-        if self._was_asked_to_leave and result.reason == "exited":
-            self._mark_killed(result)  # It tidied up and exited with 0, but was cut short.
         result.unenforced |= self._plan.unenforced
         if check:
             result.check_returncode()
@@ -163,9 +160,6 @@ class Task(SafeFuture[RunResult]):
 
     def _run_in(self, job: Job, options: dict[str, Any]) -> RunResult:
         return job.run(self._args, **options)
-
-    def _mark_killed(self, result: RunResult) -> None:
-        result.reason = "killed"
 
     def _drop_inputs(self) -> None:
         """A task that is kept need not keep its input or its parent."""
@@ -211,17 +205,9 @@ class CallTask(Task, Generic[_T]):
         for_job = {**self._for_job, "resources": self._plan.for_job}
         return call(self._pickled, (), options, run, for_job)
 
-    def _mark_killed(self, result: RunResult) -> None:
-        super()._mark_killed(result)
-        assert isinstance(result, CallResult)
-        result.exception = subprocess.CalledProcessError(
-            result.returncode, result.args, result.stdout, result.stderr
-        )
-
     def _never_started(self) -> RunResult:
-        result: CallResult[_T] = CallResult(self._args, system.KILLED, cpu_seconds=0.0)
-        self._mark_killed(result)
-        return result
+        error = subprocess.CalledProcessError(system.KILLED, self._args)
+        return CallResult._of(super()._never_started(), None, error)
 
     def _drop_inputs(self) -> None:
         super()._drop_inputs()

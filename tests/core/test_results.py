@@ -9,7 +9,7 @@ import pytest
 import jobctl
 from tests.lane import SLOW, has, needs
 from tests.monitor.test_record import disk_file  # noqa: F401
-from tests.workloads import DESERTER, MI, PATIENCE, SLEEP, WINDOWS, exits, hog, python, script
+from tests.workloads import DESERTER, MI, PATIENCE, exits, hog, python, script
 
 pytestmark = needs("jobs")
 

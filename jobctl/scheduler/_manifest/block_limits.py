@@ -85,8 +85,7 @@ class BlockReader:
         for name, amount in amounts.mapping().items():
             if name in _OTHERS or "/" in str(name) or str(name).startswith("hugepages-"):
                 if not _is_unset(amount):
-                    # As in Kubernetes, a limit is also a request.
-                    unenforced.update((f"{section}.{name}", f"requests.{name}"))
+                    unenforced.add(f"{section}.{name}")
             elif not (section == "limits" and name in self._overridden):
                 kept[name] = amounts[name].value
         return kept
