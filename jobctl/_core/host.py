@@ -48,6 +48,10 @@ def host_capacity() -> Mapping[str, Quantity]:
     return {"cpu": from_nanos(nanocores), "memory": from_nanos(size * 10**9, binary=True)}
 
 
+class _KernelJob(Job):
+    _needs_kernel = True  # So that the reason is why there is none.
+
+
 def _try_io(job: Job) -> None:
     if job.query_io().read_bytes is None:
         raise unsupported("measure I/O", system.NO_IO_REASON)
@@ -81,7 +85,7 @@ def _try_each() -> Mapping[str, Capability]:
     found = {}
     for name, trial in _TRIALS.items():
         try:
-            job = Job()
+            job = _KernelJob()
             with contextlib.closing(job._state):
                 trial(job)
         except OSError as error:

@@ -38,7 +38,7 @@ class Job(Meter):
         name: By which ``Job.open`` and the command line can find the job.
         on_oom: At the memory limit, "kill" ends the whole tree. "continue" does not.
         best_effort: Warn of a limit that cannot be enforced, and list it in ``unenforced``.
-            With no cgroup to be had, jobctl then follows the tree itself.
+            With no cgroup, jobctl then watches the memory limit itself.
         grace: The seconds that the tree gets to tidy up before it is killed.
         parent: A job to nest in, whose limits bind this one too.
         affinity: The numbers of the processors that members may use.
@@ -57,7 +57,7 @@ class Job(Meter):
             job.wait()
     """
 
-    _is_for_one_run = False
+    _is_for_one_run = _needs_kernel = False
 
     def __init__(
         self,
@@ -90,11 +90,13 @@ class Job(Meter):
             raise ValueError(f"on_oom must be 'kill' or 'continue', not {on_oom!r}")
         processors, rank = arguments.affinity(affinity), arguments.priority(priority)
         self._parent = open_parent(parent)  # Or it could be collected, and would close this job.
+        asks_for_kernel = bool(nanocores or size or max_pids or name or self._needs_kernel)
         settings = Settings(
             name=name,
             grace=arguments.grace(grace),
             kill_on_oom=on_oom == "kill",
             best_effort=best_effort,
+            needs_kernel=asks_for_kernel and not best_effort,
             allow_breakaway=bool(allow_breakaway),
             is_private=self._is_for_one_run and name is None and parent is None,
         )

@@ -15,6 +15,8 @@ from .._values.resources import Resources
 from . import arguments
 
 _ROUNDING = 1 << 16  # The largest page.
+_KERNELS = ("limits.cpu", "limits.memory", "max_pids")  # `jobctl doctor` explains these.
+_WHY = " Run `python -m jobctl doctor` to see why."
 
 
 class Limiter:
@@ -74,7 +76,7 @@ class Limiter:
             self._controls.set_memory_limit(size)
         except UnsupportedError as error:
             is_watched = self._best_effort and size and self._controls.watch_memory(size)
-            self._refuse("limits.memory", error, ", only watched" if is_watched else "")
+            self._refuse("limits.memory", error, is_watched=bool(is_watched))
         else:
             self.unenforced -= {"limits.memory"}
         if size and (outer := self._controls.enclosing_limits()[1]) and size > outer + _ROUNDING:
@@ -162,11 +164,20 @@ class Limiter:
         else:
             self.unenforced -= {name}
 
-    def _refuse(self, name: str, error: UnsupportedError, but: str = "") -> None:
+    def _refuse(self, name: str, error: UnsupportedError, *, is_watched: bool = False) -> None:
         if not self._best_effort:
             raise error._advise("To run without it, pass best_effort=True.")
         self.unenforced |= {name}
-        self.warnings.append(f"{name} is not enforced{but}: {error}")
+        if name not in _KERNELS:
+            self.warnings.append(f"{name} is not enforced: {error}")
+            return
+        instead = "the job runs without it"
+        if is_watched:
+            instead = "jobctl watches it, and acts soon after it is passed"
+        # One warning tells of them all.
+        earlier = [each.removesuffix(_WHY) for each in self.warnings if each.endswith(_WHY)]
+        message = " ".join([*earlier, f"{name} cannot be enforced here, so {instead}."])
+        self.warnings = [*(e for e in self.warnings if not e.endswith(_WHY)), message + _WHY]
 
 
 def limits_of(resources: Resources) -> tuple[int | None, int | None]:

@@ -12,6 +12,7 @@ from .._values.quantity import Amount
 from .._values.records import Limits
 from . import arguments
 from .job import Job
+from .limits import Limiter
 
 _lock = threading.RLock()
 _job: Job | None = None
@@ -97,8 +98,11 @@ def _limit_self(
 
 
 def _replace(job: Job, cpu: Amount | None, memory: Amount | None) -> None:
-    job.set_cpu_rate(cpu)
-    job.set_memory_limit(memory)
+    def apply(limiter: Limiter) -> None:  # As one change, which gives one warning.
+        limiter.set_cpu_rate(arguments.nanocores(cpu))
+        limiter.set_memory_limit(arguments.memory_bytes(memory))
+
+    job._state.limit(apply)
 
 
 @after_fork

@@ -14,13 +14,12 @@ from .common import CORE, unsupported
 from .other_unix import KILLED as KILLED
 from .other_unix import NAME_PREFIXES as NAME_PREFIXES
 from .other_unix import exit_reason as exit_reason
-from .other_unix import port as port
 from .other_unix import processor_count as processor_count
 from .other_unix import pump as pump
 from .other_unix import start_for_asyncio as start_for_asyncio
 from .proctree.process_groups import ProcessGroups
-from .proctree.watched import WatchedJob
-from .protocol import Group, Settings
+from .proctree.watched import WatchedJob, watch
+from .protocol import Group, Port, Settings
 from .unix import procfs
 
 MAX_MEMORY = v1.UNLIMITED - 1
@@ -41,12 +40,16 @@ def create_group(settings: Settings, parent: Group | None) -> Group:
     except UnsupportedError as error:
         if isinstance(parent, job.CgroupJob):  # It would be outside its parent's limits.
             raise
-        if not settings.best_effort:
+        if settings.needs_kernel:
             raise posix.with_way_round(error) from error.__cause__
         why = error._reason or str(error)
     if not procfs.is_ours():
         return ProcessGroups(why, settings, parent)
     return WatchedJob(why, settings, parent)
+
+
+def port() -> Port:
+    return watch
 
 
 def open_group(name: str) -> Group:

@@ -31,7 +31,7 @@ _SENT_TO_END = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 def create_group(settings: Settings, parent: Group | None) -> Group:
     why = f"limits need Windows or Linux, and this is {sys.platform}."
-    if not settings.best_effort:
+    if settings.needs_kernel:
         raise with_way_round(unsupported("make a job", why))
     return ProcessGroups(why, settings, parent)
 

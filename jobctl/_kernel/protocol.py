@@ -24,6 +24,7 @@ class Settings(Record):
     grace: float = 0
     kill_on_oom: bool = False
     best_effort: bool = False
+    needs_kernel: bool = True  # Whether only a Job Object or a cgroup will do.
     allow_breakaway: bool = False
     is_private: bool = False  # It is for one run, and nobody else can reach it.
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from jobctl import monitor
-from jobctl.monitor._probe import ps
+from jobctl._kernel.probe import ps
 from tests.lane import has, needs
 from tests.monitor.test_record import recorders, wait_for_samples
 from tests.workloads import MI, PATIENCE, Tracked, holder, python, script, until

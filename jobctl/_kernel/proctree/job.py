@@ -11,21 +11,52 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 assert sys.platform != "win32"
 
+from ..._runtime.locks import after_fork
 from ..._runtime.steps import shielded
 from ..._values.records import MemoryUsage
 from ..common import Nested, attempts, new_key, unsupported
 from ..protocol import Group, Settings
 from ..unix import files
 
+T = TypeVar("T")
 
-def report_usage(process: Any, report: Callable[[int, resource.struct_rusage], None]) -> None:
+_STOP_SECONDS = 2
+
+_lock = threading.RLock()
+
+
+def lock() -> threading.RLock:
+    """Here even a query changes what is known. All jobs share this, and none waits under it."""
+    return _lock
+
+
+def locked(query: Callable[[], T]) -> T:
+    def under_the_lock() -> T:
+        with _lock:
+            return query()
+
+    return shielded(under_the_lock)
+
+
+@after_fork
+def _forget_holder() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+def report_usage(
+    process: Any,
+    report: Callable[[int, resource.struct_rusage], None],
+    report_stop: Callable[[int, int], None] | None = None,
+) -> None:
     """Have ``report(pid, usage)`` called when the command is waited for.
+
+    ``report_stop(pid, signal)`` is called if a wait finds that it has stopped.
 
     ``Popen`` reaps in two private methods, and these take their place on this one object.
     """
@@ -35,9 +66,12 @@ def report_usage(process: Any, report: Callable[[int, resource.struct_rusage], N
 
     def try_wait(flags: int) -> tuple[int, int]:
         try:
-            reaped, status, usage = os.wait4(pid, flags)
+            reaped, status, usage = os.wait4(pid, flags | (os.WUNTRACED if report_stop else 0))
         except ChildProcessError:  # The host has reaped it, or ignores SIGCHLD.
             return pid, 0
+        if reaped and report_stop and os.WIFSTOPPED(status):
+            report_stop(pid, os.WSTOPSIG(status))
+            return 0, 0
         if reaped:
             report(pid, usage)
         return reaped, status
@@ -57,12 +91,6 @@ def report_usage(process: Any, report: Callable[[int, resource.struct_rusage], N
         return process.returncode  # type: ignore[no-any-return]
 
     vars(process).update(_try_wait=try_wait, _internal_poll=_internal_poll)
-
-
-T = TypeVar("T")
-
-_STOP_SECONDS = 2
-_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 class NoControls:
@@ -131,27 +159,18 @@ class NoControls:
 class FollowedJob(Group, Nested):
     mechanism = "posix"
     controls: NoControls
+    follows_peak = True
 
     def __init__(self, settings: Settings, parent: Group | None) -> None:
         self.lacks = frozenset(["containment", *["name"] * (settings.name is not None)])
         self.key = new_key()
-        self.meter_source = lambda with_memory: self._locked(lambda: self._figures(with_memory))
+        self.meter_source = lambda with_memory: locked(lambda: self._figures(with_memory))
         files.hold_spares(self.key)
         super().__init__(parent if isinstance(parent, type(self)) else None)
-        # Here a query changes what is known. Nested jobs share the lock, in a list for forks' sake.
-        self._locks: list[threading.RLock] = (
-            self.parent._locks if self.parent else [threading.RLock()]
-        )
         self._is_suspended = False
         self._enclosing_ooms: tuple[int, int | None] = 0, None
         self._owns = True
         self._holds_caller = False
-        self._exits: deque[tuple[int, float, float]] = deque()  # With user and system seconds.
-        self._largest_process = 0
-
-    @property
-    def _lock(self) -> threading.RLock:
-        return self._locks[0]
 
     def _figures(self, with_memory: bool) -> dict[str, int]:
         user, system = self._cpu_seconds()
@@ -175,10 +194,9 @@ class FollowedJob(Group, Nested):
         return []
 
     def kill(self, timeout: float) -> list[int]:
-        with self._lock:
-            for group in self.subtree():
-                group._is_suspended = False
-            return self._kill(timeout)
+        for group in self.subtree():
+            group._is_suspended = False
+        return self._kill(timeout)
 
     def ask_to_leave(self, pids: list[int]) -> list[int]:
         self.send_signal(pids, signal.SIGTERM)
@@ -211,22 +229,6 @@ class FollowedJob(Group, Nested):
     def enclosing_ooms(self) -> tuple[int, int | None]:
         return self._enclosing_ooms
 
-    def _locked(self, query: Callable[[], T]) -> T:
-        def locked() -> T:
-            with self._lock:
-                return query()
-
-        return shielded(locked)
-
-    def _note_exit(self, pid: int, usage: resource.struct_rusage) -> None:
-        """Called in whichever thread waits for a command."""
-        # Linux starts a new program's figure at its parent's, so a smaller one says nothing.
-        floor = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if sys.platform == "linux" else 0
-        largest = usage.ru_maxrss * _RSS_UNIT if usage.ru_maxrss > floor else 0
-        for group in self.lineage():
-            group._exits.append((pid, usage.ru_utime, usage.ru_stime))
-            group._largest_process = max(group._largest_process, largest)
-
     def repair(self) -> None:
         with contextlib.suppress(OSError):
             files.hold_spares(self.key)
@@ -240,7 +242,6 @@ class FollowedJob(Group, Nested):
         self._dismiss_watchdog()
 
     def disown(self) -> None:
-        self._locks[0] = threading.RLock()
         self._owns = self._holds_caller = False
 
     def close(self, timeout: float) -> list[int]:

@@ -8,9 +8,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import resource
 import signal
 import sys
 import weakref
+from collections import deque
 
 assert sys.platform != "win32"
 
@@ -22,10 +24,12 @@ from ..common import attempts, no_such_process
 from ..protocol import Group, Report, Settings, Start
 from ..unix import signals, spawning
 from . import group_watchdog
-from .job import FollowedJob, NoControls, others, report_usage
+from .job import FollowedJob, NoControls, lock, locked, others, report_usage
 
 _CHECK_SECONDS = 0.1
 _ZOMBIE_SECONDS = 0.5  # After SIGKILL, what still answers is dead and waiting to be reaped.
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_FOR_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
 
 class ProcessGroups(FollowedJob):
@@ -38,6 +42,10 @@ class ProcessGroups(FollowedJob):
         self._groups: set[int] = set()  # Those that jobctl made. Another's may hold outsiders.
         self._gone: set[int] = set()  # Leaders whose ids may now name only their groups.
         self._user = self._system = 0.0
+        self._exits: deque[tuple[float, float]] = deque()
+        self._peak = self._run_peak = 0
+        self._stops: dict[int, int] = {}  # The signal that has stopped a leader.
+        self._borrower: int | None = None  # The group that has been lent the terminal.
 
     def spawn(self, args: Any, options: dict[str, Any], start: Start) -> Popen[Any]:
         if not options.get("start_new_session") and options.get("process_group") is None:
@@ -45,12 +53,23 @@ class ProcessGroups(FollowedJob):
         group_watchdog.start()
         join = functools.partial(self._add, leads_a_group=True)
         process = spawning.spawn(args, options, start, join=join, is_suspended=self.is_suspended)
-        report_usage(process, self._note_exit)
-        with self._lock:
+        # A wait uses a stop up, and waitid does not. So that is left to waitid, if there is one.
+        note_stop = None if hasattr(os, "waitid") else self._stops.__setitem__
+        report_usage(process, self._note_exit, note_stop)
+        with lock():
             for group in self.lineage():
                 if process.pid in group._leaders:
                     group._leaders[process.pid] = weakref.ref(process)
         return process
+
+    def _note_exit(self, pid: int, usage: resource.struct_rusage) -> None:
+        """Called in whichever thread waits for a command."""
+        # Linux starts a new program's figure at its parent's, so a smaller one says nothing.
+        floor = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if sys.platform == "linux" else 0
+        size = usage.ru_maxrss * _RSS_UNIT if usage.ru_maxrss > floor else 0
+        for group in self.lineage():
+            group._exits.append((usage.ru_utime, usage.ru_stime))
+            group._peak, group._run_peak = max(group._peak, size), max(group._run_peak, size)
 
     def assign(self, pid: int, children: bool) -> list[OSError]:
         if pid == os.getpid():
@@ -64,7 +83,7 @@ class ProcessGroups(FollowedJob):
         return []
 
     def _add(self, pid: int, *, leads_a_group: bool) -> None:
-        with self._lock:
+        with lock():
             for group in self.lineage():
                 group._leaders[pid] = None if leads_a_group else group._leaders.get(pid)
                 group._gone.discard(pid)
@@ -75,7 +94,7 @@ class ProcessGroups(FollowedJob):
                 group_watchdog.add(-pid)
 
     def pids(self) -> list[int]:
-        return self._locked(self._list)
+        return locked(self._list)
 
     def _list(self) -> list[int]:
         for pid, reference in list(self._leaders.items()):
@@ -85,11 +104,31 @@ class ProcessGroups(FollowedJob):
             ):
                 self._gone.add(pid)
                 group_watchdog.remove(pid)
+            if process:
+                self._share_terminal(pid)
             if pid in self._gone and not (pid in self._groups and _send(-pid, 0)):
                 self._forget(pid)
         return sorted([*self._leaders, *[os.getpid()] * self._holds_caller])
 
+    def _share_terminal(self, pid: int) -> None:
+        """A group in the background is stopped when it reads the terminal, or sets its modes."""
+        stop = None if pid in self._gone else _stop_signal(pid) or self._stops.get(pid)
+        if stop in _FOR_THE_TERMINAL and _pass_terminal(os.getpgrp(), pid):
+            self._borrower = pid
+        elif pid == self._borrower and (pid in self._gone or stop == signal.SIGTSTP):
+            self._borrower = None
+            if _pass_terminal(pid, os.getpgrp()) and stop:
+                os.killpg(0, stop)  # Ctrl+Z was meant for this program too.
+        else:
+            return
+        self._stops.pop(pid, None)
+        if stop:
+            _send(-pid, signal.SIGCONT)
+
     def _forget(self, pid: int) -> None:
+        if pid == self._borrower:
+            _pass_terminal(pid, os.getpgrp())
+        self._stops.pop(pid, None)
         del self._leaders[pid]
         self._gone.discard(pid)
         self._groups.discard(pid)
@@ -97,7 +136,7 @@ class ProcessGroups(FollowedJob):
 
     def send_signal(self, pids: list[int], number: int) -> None:
         signals.check_signal(number)
-        with self._lock:
+        with lock():
             for pid in others(pids):
                 # A leader that is in its own group must not get it twice.
                 is_inside = pid in self._groups and _group_of(pid) == pid
@@ -107,18 +146,18 @@ class ProcessGroups(FollowedJob):
                     _send(pid, number)
 
     def _kill(self, timeout: float) -> list[int]:
-        with self._lock:
-            for _ in attempts(min(timeout, _ZOMBIE_SECONDS)):
-                if not (pids := others(self._list())):
-                    return []
-                self.send_signal(pids, signal.SIGKILL)
-            for _ in attempts(timeout):
+        for _ in attempts(min(timeout, _ZOMBIE_SECONDS)):
+            if not (pids := others(self.pids())):
+                return []
+            self.send_signal(pids, signal.SIGKILL)
+        for _ in attempts(timeout):
+            with lock():
                 pids = others(self._list())
                 if not (survivors := [p for p in pids if self._leaders[p] and p not in self._gone]):
                     for pid in pids if timeout else ():
                         self._forget(pid)
                     break
-            return survivors
+        return survivors
 
     def reports(self, *, promptly: bool) -> list[Report]:
         self.pids()  # An empty group's id must be forgotten before it can be used again.
@@ -132,12 +171,19 @@ class ProcessGroups(FollowedJob):
 
     def query_memory(self) -> MemoryUsage:
         self.pids()
-        return MemoryUsage(peak_bytes=self._largest_process or None)
+        return MemoryUsage(peak_bytes=self._peak or None)
+
+    def begin_peak(self) -> None:
+        self._run_peak = 0
+
+    def peak_bytes(self) -> int | None:
+        self.pids()
+        return self._run_peak or None
 
     def _cpu_seconds(self) -> tuple[float, float]:
         self._list()
         while self._exits:
-            _, user, system = self._exits.popleft()
+            user, system = self._exits.popleft()
             self._user, self._system = self._user + user, self._system + system
         return self._user, self._system
 
@@ -164,9 +210,32 @@ def _group_of(pid: int) -> int | None:
     return None
 
 
-def _has_exited(pid: int) -> bool:
-    """A zombie counts if it is our child, and Python has ``waitid``: on macOS, from 3.13."""
+def _pass_terminal(holder: int, group: int) -> bool:
+    """Call in a step, which blocks the signal that would stop a caller in the background."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == holder:
+            os.tcsetpgrp(terminal.fileno(), group)
+            return True
+    return False
+
+
+def _peek(pid: int, events: int) -> Any:
+    """Raises ``ChildProcessError`` unless it is our child, and Python has ``waitid``."""
+    if not (waitid := getattr(os, "waitid", None)):  # macOS has it from Python 3.13.
+        raise ChildProcessError
+    return waitid(os.P_PID, pid, events | os.WNOHANG | os.WNOWAIT)
+
+
+def _stop_signal(pid: int) -> int | None:
     with contextlib.suppress(ChildProcessError):
-        if waitid := getattr(os, "waitid", None):
-            return waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        if (found := _peek(pid, os.WSTOPPED)) and found.si_code == os.CLD_STOPPED:
+            return int(found.si_status)
+    return None
+
+
+def _has_exited(pid: int) -> bool:
+    with contextlib.suppress(ChildProcessError):
+        # macOS reports a child that has stopped too, even if it was not asked to.
+        found = _peek(pid, os.WEXITED)
+        return bool(found) and found.si_code in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED)
     return _group_of(pid) is None

@@ -3,28 +3,74 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
+import math
 import os
+import resource
 import signal
 import sys
 import time
+from collections import deque
 
 assert sys.platform == "linux"
 
+from collections.abc import Callable
 from subprocess import Popen
 from typing import Any
 
 from ..._values.records import MemoryUsage, ProcessUsage
 from ..common import attempts, descendants, memory_is_held, unsupported
+from ..probe.memory import Scales
+from ..probe.walker import Process, Tree, cpu_clock
 from ..protocol import Group, Report, Settings, Start
 from ..unix import procfs, signals, spawning, threads, watchdog
-from . import census
-from .census import Census
-from .job import FollowedJob, NoControls, others, report_usage
+from ..unix.port import port
+from . import marks
+from .job import FollowedJob, NoControls, lock, locked, others, report_usage
 
-_LEAST_PAUSE, _LONGEST_PAUSE = 0.01, 0.1
+_LEAST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 _FASTEST_GROWTH = 2 << 30  # Bytes a second, by which the next check is timed.
 _REST = 20  # Far from its limit, a tree is checked for at most a twentieth of the time.
+_STILL_SECONDS = 0.05  # A running process's clock moves only at the kernel's ticks.
+# For each job that there is, an idle one rests this long: with a limit, and without.
+_IDLE_PAUSES = 0.00005, 0.001
+_BRIEF_SECONDS = 0.02  # Of CPU.
+
+
+class Watch:
+    """One walk serves all of this process's jobs. It is made on the dispatcher's thread.
+
+    This is the ``Port``, with a round of checks added to its wait.
+    """
+
+    def __init__(self) -> None:
+        self.jobs: dict[Tree, WatchedJob] = {}
+        self._due = math.inf
+        self.open, self.close = port().open, port().close
+        self.wake, self.flush = port().wake, port().flush
+
+    @functools.cached_property
+    def marks(self) -> marks.Marks:
+        return marks.Marks()
+
+    def hurry(self, due: float) -> None:
+        if due < self._due:
+            self._due = due
+            self.wake()
+
+    def wait(self, timeout: float) -> set[int]:
+        keys = port().wait(max(min(timeout, self._due - time.monotonic()), 0))
+        if (now := time.monotonic()) >= self._due:
+            with lock():
+                self.marks.walker.look()
+                jobs = [job for tree, job in self.jobs.items() if tree.members or tree.unproven]
+                keys |= {job.key for job in jobs if job.due <= now and job.check()}
+                self._due = min((job.due for job in jobs), default=math.inf)
+        return keys
+
+
+watch = Watch()
 
 
 class ThreadControls(NoControls):
@@ -80,195 +126,277 @@ class ThreadControls(NoControls):
                 threads.change_niceness(lambda: [pid], None, niceness)
 
     def watch_memory(self, size: int) -> bool:
-        if size < (self.watched_memory or size + 1) and self._required() > size:
+        is_lower = size < (self.watched_memory or size + 1)
+        if is_lower and (self._job.query_memory().required_bytes or 0) > size:
             raise memory_is_held(size)
         self.watched_memory = size
+        locked(self._job.stir)
         return True
-
-    def _required(self) -> int:
-        return self._job.query_memory().required_bytes or 0
 
 
 class WatchedJob(FollowedJob):
     controls: ThreadControls
 
     def __init__(self, why: str, settings: Settings, parent: Group | None) -> None:
-        self._mark = census.new_mark()
-        self._census = Census(self._mark)
-        self._peak = 0
-        self._is_over = self._has_been_used = False
-        self._pause = _LEAST_PAUSE
-        self._joined = 0.0
-        # The last time that memory was measured in full.
-        self._required = self._resident = 0
-        self._next_measure = 0.0
-        super().__init__(settings, parent)
         self.controls = ThreadControls(why, self)
-        for outer in self.lineage()[:-1]:
-            outer._census.marks.add(self._mark)
+        self.due = self._joined = self._moved = self._clocks = self._pause = 0.0
+        self._peak = self._run_peak = 0
+        self._is_over = self._has_been_used = False
+        self._is_running = settings.is_private
+        self._is_inherited = False
+        self._reports: list[Report] = []
+        self._exits: deque[tuple[Process, resource.struct_rusage]] = deque()
+        self._callers_limits: dict[int, tuple[int, int]] = {}
+        with lock():
+            self._walker = watch.marks.walker
+            # As a cgroup would, it nests in the job that holds the caller.
+            super().__init__(settings, parent or self._job_of(os.getpid()))
+            self._tree: Tree = Tree(self.parent._tree if self.parent else None)
+            self._scales = Scales(self._walker, self._tree, os.getpid())
+            self._mark = watch.marks.give(self._tree)
+            watch.jobs[self._tree] = self
         try:
-            self._order = watchdog.Order.for_mark(self._mark)
+            self._order = watchdog.Order.for_marks(marks.values(self._mark))
         except BaseException:
             self._owns = False
             self.close(0)
             raise
 
+    def _job_of(self, pid: int) -> WatchedJob | None:
+        member = self._walker.members.get(pid)
+        return watch.jobs.get(member.tree) if member else None
+
     def spawn(self, args: Any, options: dict[str, Any], start: Start) -> Popen[Any]:
         def join(pid: int) -> None:
-            with self._lock:
-                joined.add(pid)
-                for each in self.lineage():
-                    each._census.starting.add(pid)
-                    each._census.commands.add(pid)
-                census.put_mark(pid, self._mark)
-                self._add(pid, is_new=True)
+            with lock():
+                joined[pid] = self._add(pid, is_new=True)
 
-        joined: set[int] = set()
-        try:
-            process = spawning.spawn(
-                args, options, start, join=join, is_suspended=self.is_suspended
-            )
-            report_usage(process, self._note_exit)
-            with self._lock:
-                for each in self.lineage():
-                    each._census.user.expect(process.pid)
-                    each._census.system.expect(process.pid)
-            return process
-        finally:
-            with self._lock:
-                for each in self.lineage():
-                    each._census.starting -= joined
+        def note_exit(pid: int, usage: resource.struct_rusage) -> None:
+            if pid in joined:  # This is in whichever thread waits for the command.
+                self._exits.append((joined[pid], usage))
+
+        joined: dict[int, Process] = {}
+        process = spawning.spawn(args, options, start, join=join, is_suspended=self.is_suspended)
+        report_usage(process, note_exit)
+        return process
 
     def assign(self, pid: int, children: bool) -> list[OSError]:
         procfs.check_alive(pid)
         os.kill(pid, 0)  # One that is not ours to end is refused now.
-        with self._lock:
-            for each in self.lineage():
-                each._update()  # Its children so far are judged before it is a member.
+        refusals: list[OSError] = []
+        with lock():
+            self._walker.look()  # Its children so far are judged before it is a member.
             if pid == os.getpid():
-                census.mark_caller(self._mark)
-                self._holds_caller = True
-            else:
-                census.put_mark(pid, self._mark)
-            self._add(pid, is_new=False)
-            for child in descendants(pid, procfs.parents()) if children else ():
-                census.put_mark(child, self._mark)
-                self._add(child, is_new=False)
-        return []
+                self._callers_limits = self._callers_limits or marks.of_caller()
+            self._move(pid)
+            self._holds_caller |= pid == os.getpid()
+        for child in descendants(pid, procfs.parents()) if children else ():
+            try:
+                with lock():
+                    self._move(child)
+            except OSError as error:
+                refusals.append(error)
+        return refusals
 
-    def _add(self, pid: int, *, is_new: bool) -> None:
+    def _move(self, pid: int) -> None:
+        """A process leaves its job for another, unless that job is counting on it."""
+        if origin := self._job_of(pid):
+            origin._update()
+        if origin := self._job_of(pid):
+            if self in origin.lineage():
+                return
+            for job in set(origin.lineage()).difference(self.lineage()):
+                if job._is_running or job.controls.watched_memory:
+                    whose = "a run" if job._is_running else "a job with a memory limit"
+                    reason = f"cannot assign process {pid}: nesting conflict. It belongs to {whose}"
+                    raise PermissionError(errno.EPERM, reason)
+        if not self._add(pid, is_new=False).stat.has_called_exec:
+            for job in self.lineage():
+                job._scales.weigh()  # To learn how much it has inherited, before it grows.
+
+    def _add(self, pid: int, *, is_new: bool) -> Process:
+        marks.put(pid, self._mark)
         self.controls.apply_to(pid)
-        for each in self.lineage():
-            each._census.add(pid, is_new=is_new)
-            each._joined, each._pause, each._has_been_used = time.monotonic(), _LEAST_PAUSE, True
+        process = self._walker.add(pid, self._tree, with_its_past=is_new)
+        for job in self.lineage():
+            job._has_been_used = True
+            job.stir()
+        return process
 
-    def _update(self) -> list[int]:
-        self._census.update([self._exits.popleft() for _ in range(len(self._exits))])
-        return self._census.live()
+    def claim_run(self) -> Callable[[], None] | None:
+        was_running, self._is_running = self._is_running, True
+        return lambda: setattr(self, "_is_running", was_running)
 
     def pids(self) -> list[int]:
-        return self._locked(self._update)
+        return sorted(locked(self._update))
+
+    def _update(self) -> list[int]:
+        pids = self._walker.live(self._tree)
+        self._settle_exits()
+        return pids
+
+    def _settle_exits(self) -> None:
+        """``wait4`` knows what a command did after it was last seen."""
+        for job in self.subtree():
+            while job._exits:
+                process, usage = job._exits.popleft()
+                self._walker.update(process.tree)
+                # A tree that holds the caller gets this time with that of its other children.
+                trees = [tree for tree in process.tree.lineage if os.getpid() not in tree.members]
+                totals = usage.ru_utime + usage.ru_stime, usage.ru_stime
+                process.charge(map(float.__sub__, totals, process.childrens), (), trees)
+                for each in job.lineage():
+                    each._note_last_peak(usage)
+
+    def _note_last_peak(self, usage: resource.struct_rusage) -> None:
+        record, faults = usage.ru_maxrss << 10, usage.ru_minflt + usage.ru_majflt
+        # Linux begins a command's record at its parent's, so a smaller one is not its own.
+        if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+            self._note_peak(self._scales.last_peak(record, faults))
+        elif usage.ru_utime + usage.ru_stime < _BRIEF_SECONDS or not self._run_peak:
+            # It had no time to reuse memory, so the pages that it touched are what it needed.
+            touched = self._scales.touched(faults)
+            self._note_peak(min(record, touched, self.controls.watched_memory or record))
+
+    def _note_peak(self, size: int) -> None:
+        self._run_peak, self._peak = max(self._run_peak, size), max(self._peak, size)
+        if size > (self.controls.watched_memory or size) and self.controls.oom_ends_tree:
+            self._report_limit()
+
+    def _report_limit(self) -> None:
+        if not self._is_over:
+            self._reports.append(("memory_limit", None))
+        self._is_over = True
 
     def own_pids(self) -> set[int]:
         """The members that are in no job nested in this one."""
-        return set(self.pids()).difference(*(child.pids() for child in self.children))
+        return locked(lambda: {pid for pid in self._update() if self._job_of(pid) is self})
 
     def processes(self) -> list[ProcessUsage]:
         return list(filter(None, map(procfs.usage, self.pids())))
 
     def _cpu_seconds(self) -> tuple[float, float]:
         self._update()
-        return self._census.user.total, self._census.system.total
+        system = min(self._tree.system_seconds, self._tree.cpu_seconds)
+        return self._tree.cpu_seconds - system, system
+
+    def begin_peak(self) -> None:
+        with lock():
+            self._settle_exits()
+            self._run_peak, self._is_over = 0, False
+            self._scales.forget()
+
+    def peak_bytes(self) -> int | None:
+        locked(self._settle_exits)
+        return self._run_peak or None
 
     def query_memory(self) -> MemoryUsage:
         def measure() -> MemoryUsage:
             self._update()
-            return self._measure()
+            scales, required = self._scales, self._weigh(afresh=True)
+            return MemoryUsage(
+                charged_bytes=required + scales.file,
+                peak_bytes=self._peak or (None if self._has_been_used else 0),
+                required_bytes=required,
+                limit_bytes=self.controls.watched_memory,
+                total_bytes=required + scales.file - scales.swap,
+                total_memsw_bytes=required + scales.file,
+                rss_bytes=required - scales.shared - scales.swap,
+                mapped_file_bytes=scales.file + scales.shared,
+                swap_bytes=scales.swap,
+            )
 
-        return self._locked(measure)
+        return locked(measure)
 
-    def _measure(self) -> MemoryUsage:
-        started = time.monotonic()
-        shares = [procfs.memory_share(pid) for pid in self._census.holders()]
-        anonymous, shared, file, swap = (sum(share[part] for share in shares) for part in range(4))
-        self._required, self._resident = anonymous + shared + swap, self._census.resident_bytes()
-        charged = self._required + file
-        self._peak = max(self._peak, charged, self._largest_process)
-        self._next_measure = started + _REST * (time.monotonic() - started)
-        return MemoryUsage(
-            charged_bytes=charged,
-            peak_bytes=self._peak or (None if self._has_been_used else 0),
-            required_bytes=self._required,
-            limit_bytes=self.controls.watched_memory,
-            total_bytes=charged - swap,
-            total_memsw_bytes=charged,
-            rss_bytes=anonymous,
-            mapped_file_bytes=file + shared,
-            swap_bytes=swap,
-        )
+    def _weigh(self, *, afresh: bool) -> int:
+        scales = self._scales
+        required = scales.weigh(afresh=afresh, limit=self.controls.watched_memory or sys.maxsize)
+        self._note_peak(max(required, scales.proven_peak))
+        self._peak = max(self._peak, required + scales.file)
+        return required
+
+    def stir(self) -> None:
+        """Something has changed, so check often for a while."""
+        self._joined = self._moved = time.monotonic()
+        self.due = self._joined + _LEAST_PAUSE
+        watch.hurry(self.due)
+
+    def check(self) -> bool:
+        """Its part in a round. Returns whether it has reports, or has emptied."""
+        now, limit, tree = time.monotonic(), self.controls.watched_memory, self._tree
+        clocks = sum(cpu_clock(pid) or -1 for pid in tree.members)
+        if clocks != self._clocks or not tree.members:
+            self._clocks, self._moved = clocks, now
+        if now - self._moved > _STILL_SECONDS:  # What has not run cannot have grown.
+            pause = max(self._pause, _IDLE_PAUSES[limit is None] * len(watch.jobs))
+            step = 2.0 ** math.floor(math.log2(pause))  # So that idle jobs share their rounds.
+            self.due = (now // step + 1) * step
+            return bool(self._reports)
+        began = time.thread_time()
+        pids = self._walker.update(tree) or self._update()
+        self._settle_exits()
+        # Dividing shared pages is slow, and is urgent only if they could decide the matter.
+        required = self._weigh(afresh=self._scales.ceiling > (limit or math.inf))
+        if limit is None or required <= limit:
+            self._is_over &= bool(self._reports)
+        elif not (self.controls.oom_ends_tree or self._is_inherited):
+            self._kill_largest()
+        cost = time.thread_time() - began
+        at_ease = max(min((now - self._joined) / 4, _LONGEST_PAUSE), _REST * cost)
+        until_full = ((limit or math.inf) - required) / _FASTEST_GROWTH
+        self._pause = max(min(at_ease, until_full), _LEAST_PAUSE, 2 * cost)
+        self.due = time.monotonic() + self._pause
+        return bool(self._reports) or not pids
+
+    def _kill_largest(self) -> None:
+        """As the kernel would. Never the caller, whom a mere watch should not cost its work."""
+        parts = self._scales.parts
+        self._report_limit()
+        if victim := max(others(list(parts)), key=parts.__getitem__, default=None):
+            for inner in self.subtree()[1:]:
+                if victim in inner._tree.members:
+                    inner._enclosing_ooms = inner._enclosing_ooms[0] + 1, self.controls.memory()
+            self._tree.members[victim].is_doomed, self._is_over = True, False
+            self.send_signal([victim], signal.SIGKILL)
 
     def reports(self, *, promptly: bool) -> list[Report]:
-        with self._lock:
-            started = time.monotonic()
-            self._update()
-            cost, limit = time.monotonic() - started, self.controls.watched_memory or sys.maxsize
-            # Measuring walks page tables. In between, resident sizes show most growth for free.
-            guess = self._required + self._census.resident_bytes() - self._resident
-            if guess > limit or self._is_over or started >= self._next_measure:
-                self._measure()
-                guess = self._required
-            at_ease = max(min((started - self._joined) / 4, _LONGEST_PAUSE), _REST * cost)
-            self._pause = max(min(at_ease, (limit - guess) / _FASTEST_GROWTH), _LEAST_PAUSE, cost)
-            was_over, self._is_over = self._is_over, guess > limit
-            if self._is_over and not self.controls.oom_ends_tree and self._kill_largest():
-                self._is_over = False
-                return [("memory_limit", None)]
-            return [("memory_limit", None)] if self._is_over and not was_over else []
-
-    def _kill_largest(self) -> bool:
-        """As the kernel would. Never the caller, whom a mere watch should not cost its work."""
-        sizes = {pid: process.resident_bytes for pid, process in self._census.holders().items()}
-        if victim := max(others(list(sizes)), key=sizes.__getitem__, default=None):
-            for inner in self.subtree()[1:]:
-                if victim in inner._update():
-                    inner._enclosing_ooms = inner._enclosing_ooms[0] + 1, self.controls.memory()
-            self.send_signal([victim], signal.SIGKILL)
-            for _ in attempts(1):
-                if victim not in self._update():
-                    break
-        return victim is not None
-
-    def next_check(self) -> float | None:
-        return self._pause if self._census.live() else None
+        with lock():
+            self._settle_exits()
+            reports, self._reports = self._reports, []
+            return reports
 
     def send_signal(self, pids: list[int], number: int) -> None:
-        signals.send_signal(others(pids), number)
+        signals.send_signal([pid for pid in others(pids) if pid in self._tree.members], number)
 
     def _running(self) -> list[int]:
-        with self._lock:
+        with lock():
+            self._update()
             # In D, one may be waiting for a stopped child's exec.
-            return [pid for pid in self._update() if self._census.members[pid].state not in "TtZD"]
+            return [pid for pid, p in self._tree.members.items() if p.stat.state not in "TtZD"]
 
     def _kill(self, timeout: float) -> list[int]:
-        with self._lock:
-            was_empty = False
-            for _ in attempts(timeout):
-                # Twice, since a member that forks and exits can slip past one reading of /proc.
-                if not (pids := others(self._update())) and was_empty:
-                    self._is_over = False
+        for _ in attempts(timeout):
+            with lock():
+                if not (pids := others(self._update())):
                     break
-                was_empty = not pids
                 self.send_signal(pids, signal.SIGKILL)
-                if any(job.controls.niceness() for job in self.subtree()):
-                    signals.release_memory(pids)
-            return pids
+            if any(job.controls.niceness() for job in self.subtree()):
+                signals.release_memory(pids)
+        return pids
 
     def _dismiss_watchdog(self) -> None:
         self._order.cancel()
 
+    def disown(self) -> None:
+        super().disown()
+        self._is_inherited, self._scales.root = True, os.getpid()
+
     def close(self, timeout: float) -> list[int]:
-        if self._holds_caller:
-            census.mark_caller(None)
-        for outer in self.lineage()[:-1]:
-            outer._census.marks.discard(self._mark)
-        return super().close(timeout)
+        try:
+            if self._holds_caller:
+                marks.restore(self._callers_limits)
+            return super().close(timeout)
+        finally:
+            with lock():
+                del watch.jobs[self._tree]
+                watch.marks.take_back(self._mark)

@@ -10,19 +10,10 @@ assert sys.platform != "win32"
 
 from ..._values.records import ProcessUsage
 from ..common import no_such_process
+from ..probe import walker
 from . import files
 
 GONE = (FileNotFoundError, ProcessLookupError)
-
-_TICK, _PAGE = 1 / os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
-_FORKED_WITHOUT_EXEC = 0x40
-
-# An old kernel, or another user's process, gives only the later ones, which count whole pages.
-_MEMORY_SOURCES = (
-    ("smaps_rollup", ("Pss_Anon:", "Pss_Shmem:", "Pss_File:", "SwapPss:")),
-    ("status", ("RssAnon:", "RssShmem:", "RssFile:", "VmSwap:")),
-    ("status", ("VmRSS:", "RssShmem:", "RssFile:", "VmSwap:")),
-)
 
 
 def is_ours() -> bool:
@@ -39,51 +30,19 @@ def fields(path: str) -> dict[str, str]:
     return {name: rest.split()[0] for name, _, rest in lines if rest.strip()}
 
 
-class Stat:
-    """The fields of ``/proc/PID/stat`` that jobctl uses. proc(5) counts the state as the third."""
+def read(path: str) -> str:
+    """A file under /proc. Empty if its process has gone, or is hidden from us."""
+    try:
+        return files.read(f"/proc/{path}", is_list=path.endswith("/smaps"))
+    except (*GONE, PermissionError):
+        return ""
 
-    __slots__ = ("_fields", "parent", "state")
+
+class Stat(walker.Stat):
+    __slots__ = ()
 
     def __init__(self, pid: int | str) -> None:
-        # The command's name comes before these. It may hold anything, brackets included.
-        self._fields = files.read(f"/proc/{pid}/stat", is_list=False).rpartition(")")[2].split()
-        self.state, self.parent = self._fields[0], self._field(4)
-
-    def _field(self, number: int) -> int:
-        return int(self._fields[number - 3])
-
-    @property
-    def has_called_exec(self) -> bool:
-        return not self._field(9) & _FORKED_WITHOUT_EXEC
-
-    @property
-    def user_seconds(self) -> tuple[float, float]:
-        """Its own, and those of the children that it has waited for."""
-        return self._field(14) * _TICK, self._field(16) * _TICK
-
-    @property
-    def system_seconds(self) -> tuple[float, float]:
-        return self._field(15) * _TICK, self._field(17) * _TICK
-
-    @property
-    def is_alive(self) -> bool:
-        """A process whose first thread has exited looks like a zombie, but has other threads."""
-        return self.state not in "ZX" or self._field(20) > 1
-
-    @property
-    def birth(self) -> int:
-        return self._field(22)
-
-    @property
-    def resident_bytes(self) -> int:
-        return self._field(24) * _PAGE
-
-    def blocks(self, signal: int) -> bool:
-        return bool(self._field(32) >> signal - 1 & 1)
-
-    @property
-    def is_a_thread(self) -> bool:
-        return self._field(38) == -1  # It has no signal to send at its exit.
+        super().__init__(files.read(f"/proc/{pid}/stat", is_list=False))
 
 
 def has_called_exec(pid: int) -> bool:
@@ -137,7 +96,7 @@ def usage(pid: int) -> ProcessUsage | None:
         return None
     except PermissionError:
         return ProcessUsage(pid=pid)
-    cpu_seconds = stat.user_seconds[0] + stat.system_seconds[0]
+    cpu_seconds = stat.seconds[0]
     if "VmRSS" not in status:  # It is exiting, and has let go of its memory.
         return ProcessUsage(pid=pid, cpu_seconds=cpu_seconds)
     return ProcessUsage(
@@ -150,16 +109,3 @@ def usage(pid: int) -> ProcessUsage | None:
 
 def _kibibytes(status: dict[str, str], *names: str) -> int | None:
     return sum(int(status[name]) << 10 for name in names) if status.keys() >= {*names} else None
-
-
-def memory_share(pid: int) -> tuple[int, int, int, int]:
-    """Anonymous, shared, file and swapped bytes. A page is divided among those that map it."""
-    for name, keys in _MEMORY_SOURCES:
-        with contextlib.suppress(*GONE, PermissionError):
-            words = files.read(f"/proc/{pid}/{name}", is_list=False).split()
-            if keys[0] in words:
-                a, b, c, d = (
-                    int(words[words.index(k) + 1]) << 10 if k in words else 0 for k in keys
-                )
-                return a, b, c, d
-    return 0, 0, 0, 0

@@ -1,4 +1,4 @@
-"""Measuring a process and its descendants from outside, with no job.
+"""Following and measuring a tree of processes from outside, for a recording or a "posix" job.
 
 The sampling process loads this folder without the rest of jobctl, so that it starts quickly. So
 nothing here imports from above. Nothing here signals a process either.

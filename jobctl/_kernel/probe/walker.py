@@ -1,0 +1,311 @@
+"""Finding in ``/proc`` the members of any number of trees, and adding up their CPU time."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+assert sys.platform != "win32"
+
+TYPE_CHECKING = False  # These imports would take the sampling process longer than all the rest.
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+TICK, PAGE = 1 / os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+
+_FORKED_WITHOUT_EXEC = 0x40
+_HIDDEN = ["S", *["0"] * 40]
+_MOST_GUESSES = 4096
+_LISTING_SECONDS, _LISTING_REST = 0.25, 200
+_START_SECONDS = 1
+_MOST_PROOFS = 20
+
+
+class Stat:
+    """The fields of ``/proc/PID/stat``. With no text, those of a process that sleeps."""
+
+    __slots__ = ("_fields", "parent", "state")
+
+    def __init__(self, text: str) -> None:
+        # The command's name comes before these. It may hold anything, brackets included.
+        self._fields = text.rpartition(")")[2].split() or _HIDDEN
+        self.state, self.parent = self._fields[0], self._field(4)
+
+    def _field(self, number: int) -> int:
+        return int(self._fields[number - 3])  # proc(5) counts the state as the third.
+
+    @property
+    def has_called_exec(self) -> bool:
+        return not self._field(9) & _FORKED_WITHOUT_EXEC
+
+    @property
+    def is_sparse(self) -> bool:
+        """gVisor gives no flags, and counts no page faults."""
+        return not (self._field(9) or self.faults)
+
+    @property
+    def faults(self) -> int:
+        return self._field(10) + self._field(12)
+
+    @property
+    def childrens_faults(self) -> int:
+        return self._field(11) + self._field(13)
+
+    @property
+    def seconds(self) -> tuple[float, float]:
+        """CPU time, and the system's part of it."""
+        return (self._field(14) + self._field(15)) * TICK, self._field(15) * TICK
+
+    @property
+    def childrens_seconds(self) -> tuple[float, float]:
+        """The same for the children that it has waited for."""
+        return (self._field(16) + self._field(17)) * TICK, self._field(17) * TICK
+
+    @property
+    def is_alive(self) -> bool:
+        """A process whose first thread has exited looks like a zombie, but has other threads."""
+        return self.state not in "ZX" or self._field(20) > 1
+
+    @property
+    def birth(self) -> int:
+        """In ticks since the boot."""
+        return self._field(22)
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Virtual and resident."""
+        return self._field(23), self._field(24) * PAGE
+
+    @property
+    def stack(self) -> int:
+        """The address, which ``exec`` picks at random. It is 0 to whoever may not trace it."""
+        return self._field(28)
+
+    def blocks(self, signal: int) -> bool:
+        return bool(self._field(32) >> signal - 1 & 1)
+
+
+def cpu_clock(pid: int) -> float | None:
+    """A process's CPU time, as by ``clock_getcpuclockid``. None for a thread's id, or a free one.
+
+    It is finer than ticks, far quicker than a file, and answers even for one that /proc hides.
+    """
+    try:
+        return time.clock_gettime(~pid << 3 | 2)
+    except OSError:
+        return None
+
+
+class Tree:
+    """Some processes, those of the trees inside it included, and all the CPU that they used."""
+
+    def __init__(self, parent: Tree | None = None) -> None:
+        self.lineage: list[Tree] = [*(parent.lineage if parent else ()), self]
+        self.members: dict[int, Process] = {}  # Parents come before their children.
+        self.cpu_seconds = self.system_seconds = 0.0
+        self.unproven: list[int] = []  # Its latest members, until it is known to have no others.
+
+
+class Process:
+    def __init__(self, pid: int, stat: Stat, tree: Tree) -> None:
+        self.pid, self.stat, self.tree, self.birth = pid, stat, tree, stat.birth
+        self.joined = 0  # As a birth. The children that it had by then did not come with it.
+        self.is_doomed = False
+        self.notes: dict[object, object] = {}  # For those who measure it.
+        # What its trees have been charged, as in `Stat.seconds`.
+        self.own, self.childrens = [0.0, 0.0], [0.0, 0.0]
+
+    def charge(self, own: Iterable[float], childrens: Iterable[float], trees: list[Tree]) -> None:
+        """Bring the trees up to these figures."""
+        gains = [0.0, 0.0]
+        for charged, figures in (self.own, own), (self.childrens, childrens):
+            for kind, seconds in enumerate(figures):
+                if seconds > charged[kind]:
+                    gains[kind] += seconds - charged[kind]
+                    charged[kind] = seconds
+        for tree in trees:
+            tree.cpu_seconds += gains[0]
+            tree.system_seconds += gains[1]
+
+
+class Walker:
+    """A process is judged when it is first seen, and a member stays one until it has gone.
+
+    ``read`` takes a path under /proc, and gives "" for a process that has gone or is hidden.
+    ``by_mark`` may know the tree of one whose parent has gone. For one that has gone itself, it
+    raises ``ProcessLookupError``.
+    """
+
+    def __init__(
+        self, read: Callable[[str], str], by_mark: Callable[[int], Tree | None] = lambda pid: None
+    ) -> None:
+        self.read, self._by_mark = read, by_mark
+        self.members: dict[int, Process] = {}
+        self._judged = {os.getpid()}
+        self._starting: dict[int, float] = {}  # Outsiders that may yet get a mark, and until when.
+        self._newest, self._next_listing = self._newest_pid(), 0.0
+
+    def pass_over_everyone(self) -> None:
+        """When no process can be a member yet."""
+        self._newest, self._starting = self._newest_pid(), {}
+        self._judged = self._list() or set()
+
+    def add(self, pid: int, tree: Tree, *, with_its_past: bool = False) -> Process:
+        """It leaves any tree that it was in."""
+        if process := self.members.get(pid):
+            self._remove(process)
+        stat = Stat(self.read(f"{pid}/stat"))
+        if not (process and process.birth == stat.birth):
+            process = Process(pid, stat, tree)
+            if not with_its_past:
+                process.charge(_own_seconds(pid, stat), stat.childrens_seconds, [])
+                if sys.platform == "linux":
+                    process.joined = int(time.clock_gettime(time.CLOCK_BOOTTIME) / TICK)
+        process.tree, process.stat = tree, stat
+        return self._enter(process)
+
+    def _enter(self, process: Process) -> Process:
+        self.members[process.pid] = process
+        self._judged.add(process.pid)
+        for tree in process.tree.lineage:
+            tree.members[process.pid], tree.unproven = process, [process.pid]
+        return process
+
+    def _remove(self, process: Process) -> None:
+        del self.members[process.pid]
+        for tree in process.tree.lineage:
+            del tree.members[process.pid]
+
+    def release(self, tree: Tree) -> None:
+        """Its own members pass to the tree around it, if there is one."""
+        for process in [each for each in tree.members.values() if each.tree is tree]:
+            self._remove(process)
+            if tree.lineage[1:]:
+                process.tree = tree.lineage[-2]
+                self._enter(process)
+
+    def _newest_pid(self) -> int:
+        return int(self.read("loadavg").rpartition(" ")[2] or 0)
+
+    def _list(self) -> set[int] | None:
+        began = time.thread_time()
+        try:
+            listed = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        except OSError:  # No descriptor is to be had. The newest pids have to do.
+            return None
+        rest = max(_LISTING_SECONDS, _LISTING_REST * (time.thread_time() - began))
+        self._next_listing = time.monotonic() + rest
+        return listed
+
+    def look(self, *, in_full: bool = False) -> bool:
+        """Judge the newcomers. False if one may have been missed, or had gone before its turn.
+
+        Pids are given out in order, so trying the latest costs nothing for the processes that
+        were there before. /proc is listed now and then as well: a fork takes its pid a moment
+        before it shows, and a container may fake the latest.
+        """
+        before, newest, now = self._newest, self._newest_pid(), time.monotonic()
+        born = range(before + 1 if before <= newest else 1, newest + 1)
+        if newest < before:
+            self._judged = {pid for pid in self._judged if pid <= before}
+        self._judged.difference_update(born if len(born) < len(self._judged) else self._in(born))
+        self._judged.add(os.getpid())
+        new = {pid for pid in born[-_MOST_GUESSES:] if cpu_clock(pid) is not None}
+        is_sure = newest == before
+        is_followed = 0 < before <= newest and len(born) <= _MOST_GUESSES
+        if (in_full or not is_followed or now >= self._next_listing) and (listed := self._list()):
+            self._judged &= listed
+            new, is_sure = new | listed, before <= newest
+        self._starting = {pid: end for pid, end in self._starting.items() if now < end}
+        new = (new - self._judged) | self._starting.keys()
+        texts = {pid: self.read(f"{pid}/stat") for pid in new}
+        stats = {pid: Stat(text) for pid, text in texts.items()}
+        for pid in sorted(new, key=lambda pid: (stats[pid].birth, pid)):  # Parents first.
+            is_sure &= self._judge(pid, stats[pid], now) and bool(texts[pid] or cpu_clock(pid))
+        self._newest = newest
+        return is_sure
+
+    def _in(self, pids: range) -> list[int]:
+        return [pid for pid in self._judged if pid in pids]
+
+    def _judge(self, pid: int, stat: Stat, now: float) -> bool:
+        """False if it has gone."""
+        end, is_there = self._starting.pop(pid, None), True
+        if known := self.members.get(pid):
+            if stat.birth in (known.birth, 0):
+                self._judged.add(pid)
+                return True
+            self._remove(known)
+        try:
+            tree = self._by_mark(pid)
+        except ProcessLookupError:
+            tree, is_there = None, False
+        if not (tree or end) and (parent := self.members.get(stat.parent)):
+            tree = parent.tree if stat.birth >= parent.joined else None
+        if tree:
+            self._enter(Process(pid, stat, tree))
+        elif is_there and not stat.has_called_exec:
+            self._starting[pid] = end or now + _START_SECONDS
+        self._judged.add(pid)
+        return is_there
+
+    def update(self, tree: Tree) -> list[int]:
+        """Read the members that are known. Returns the live ones.
+
+        When a process is waited for, its time moves to its parent's figure for children, and must
+        not be charged again. Parents are read first, so that never shows while it is still there.
+        """
+        gone: dict[int, Process] = {}
+        for pid, process in tree.members.items():
+            if text := self.read(f"{pid}/stat"):
+                stat = Stat(text)
+                process.birth = process.birth or stat.birth
+                if stat.birth == process.birth:
+                    process.stat = stat
+                # Outside its parent's tree, nobody will be charged for a zombie again.
+                is_over = stat.state == "X" or not (stat.is_alive or stat.parent in self.members)
+                if is_over or stat.birth != process.birth:
+                    gone[pid] = process
+            elif cpu_clock(pid) is None:
+                gone[pid] = process
+        for process in reversed(gone.values()):
+            if parent := self.members.get(process.stat.parent):
+                self._bequeath(process, parent, parent.pid in gone)
+        for pid, process in tree.members.items():
+            stat = process.stat
+            own = stat.seconds if pid in gone else _own_seconds(pid, stat)
+            process.charge(own, stat.childrens_seconds, process.tree.lineage)
+        for process in gone.values():
+            self._remove(process)
+        return [pid for pid, process in tree.members.items() if process.stat.is_alive]
+
+    def _bequeath(self, child: Process, parent: Process, has_gone_too: bool) -> None:
+        """A parent that ignores SIGCHLD gets nothing, so it is read again to see what it got."""
+        text = "" if has_gone_too else self.read(f"{parent.pid}/stat")
+        for kind, got in enumerate(Stat(text).childrens_seconds):
+            owed = parent.childrens[kind] + child.own[kind] + child.childrens[kind]
+            most = max(got + 2 * TICK, parent.childrens[kind])  # It is rounded down twice.
+            parent.childrens[kind] = min(owed, most) if text else owed
+
+    def live(self, tree: Tree) -> list[int]:
+        """The live members. That none is left but the caller needs proof.
+
+        A member may have forked just before it exited, and so may its child. But of such a chain,
+        a listing has at least one. So the proof is a listing in which every newcomer was there to
+        be judged, and none was a member. Until then, the latest member stands for the unknown ones.
+        """
+        self.look()
+        for _ in range(_MOST_PROOFS):
+            pids, latest = self.update(tree), tree.unproven
+            if not latest or len(pids) > (os.getpid() in pids):
+                return pids
+            if self.look(in_full=True) and tree.unproven is latest:
+                tree.unproven = []
+                return pids
+        return list({*self.update(tree), *tree.unproven})
+
+
+def _own_seconds(pid: int, stat: Stat) -> tuple[float, float]:
+    seconds, system = stat.seconds
+    return cpu_clock(pid) or seconds, system

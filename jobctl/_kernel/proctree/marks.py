@@ -1,0 +1,114 @@
+"""Marking a job's members, so that one is known even after it has lost its parent.
+
+A mark is a very large value of a resource limit that Linux ignores. Unlike a variable in the
+environment it survives ``env -i``, and unlike a subreaper it changes nothing for the owner.
+
+The soft limit names a process's innermost job, and the hard one its outermost. A mark also names
+the job's owner. So the jobs in between know a process by its owner being one of their members.
+"""
+
+import contextlib
+import itertools
+import os
+import resource
+import sys
+
+assert sys.platform == "linux"
+
+from ..probe.walker import Stat, Tree, Walker
+from ..unix import procfs
+
+# RLIMIT_LOCKS, and RLIMIT_RSS for where that is refused, with their names in /proc/PID/limits.
+_LIMITS = {10: "Max file locks", 5: "Max resident set"}
+# Marks are from one to two times this, and as hard limits one more. Nobody would set so much.
+_SPAN = sys.maxsize // 4 + 1
+_JOBS = 1 << (20 if sys.maxsize > 2**32 else 12)  # For one owner.
+
+
+def _signature(pid: int, birth: int) -> int:
+    return hash((pid, birth)) % (_SPAN // _JOBS)
+
+
+def values(mark: int) -> tuple[int, int]:
+    """As a soft limit and as a hard one."""
+    return mark, mark + _SPAN
+
+
+def put(pid: int, mark: int) -> None:
+    """One that cannot be marked is still found for as long as its ancestors are."""
+    for limit in _LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            hard = resource.prlimit(pid, limit)[1]
+            # The caller could never raise its own again.
+            is_outermost = hard == resource.RLIM_INFINITY and pid != os.getpid()
+            resource.prlimit(pid, limit, values(mark) if is_outermost else (mark, hard))
+            return
+
+
+def of_caller() -> dict[int, tuple[int, int]]:
+    """For ``restore``."""
+    found = {}
+    for limit in _LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            found[limit] = resource.getrlimit(limit)
+    return found
+
+
+def restore(limits: dict[int, tuple[int, int]]) -> None:
+    for limit, pair in limits.items():
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(limit, pair)
+
+
+def _marks_on(pid: int) -> list[int]:
+    """Innermost first. Raises ``ProcessLookupError`` if it has gone."""
+    found: list[int] = []
+    text = None
+    for limit, name in _LIMITS.items():
+        try:
+            found += resource.prlimit(pid, limit)
+        except PermissionError:  # It has other ids than ours. The file is open to all.
+            text = procfs.read(f"{pid}/limits") if text is None else text
+            found += map(int, filter(str.isdigit, text.partition(name)[2].split()[:2]))
+    if not found:
+        with contextlib.suppress(PermissionError):
+            os.kill(pid, 0)
+    return [_SPAN + value % _SPAN for value in found if _SPAN <= value < 3 * _SPAN]
+
+
+class Marks:
+    """Those of this process's jobs, and the walker that goes by them."""
+
+    def __init__(self) -> None:
+        self.walker = Walker(procfs.read, self._tree_of)
+        self._trees: dict[int, Tree] = {}
+        self._owners: dict[int, Tree] = {}  # By signature: members that have had jobs.
+        # An exec keeps the signature, and the last program's members may still be there.
+        self._serials = itertools.count(int.from_bytes(os.urandom(4)))
+
+    def give(self, tree: Tree) -> int:
+        if not self._trees:
+            self.walker.pass_over_everyone()
+        first = _SPAN + _JOBS * _signature(os.getpid(), Stat(procfs.read("self/stat")).birth)
+        marks = (first + serial % _JOBS for serial in self._serials)
+        mark = next(mark for mark in marks if mark not in self._trees)
+        self._trees[mark] = tree
+        return mark
+
+    def take_back(self, mark: int) -> None:
+        tree = self._trees.pop(mark)
+        self._owners = {key: each for key, each in self._owners.items() if each is not tree}
+        self.walker.release(tree)
+
+    def _tree_of(self, pid: int) -> Tree | None:
+        for mark in _marks_on(pid):
+            if tree := self._trees.get(mark) or self._tree_of_owner((mark - _SPAN) // _JOBS):
+                return tree
+        return None
+
+    def _tree_of_owner(self, signature: int) -> Tree | None:
+        for pid, member in self.walker.members.items():
+            if _signature(pid, member.birth) == signature and pid != os.getpid():
+                self._owners[signature] = member.tree
+                break
+        return self._owners.get(signature)
