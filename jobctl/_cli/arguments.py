@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import re
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from .. import Quantity, QuantityError
 from . import console
 
 _MOST_PROCESSORS = 1 << 16
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,7 +51,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_controls(self, grace_help: str) -> None:
         """The options that ``controls`` reads."""
-        self.add_argument("--grace", type=grace, metavar="SECONDS", help=grace_help)
+        self.add_argument("--grace", type=grace, metavar="TIME", help=grace_help)
         self.add_scheduling()
         self.add_argument(
             "--allow-breakaway", action="store_true", help="on Windows, let a process leave the job"
@@ -101,21 +103,18 @@ def amount(text: str) -> str:
 
 
 def seconds(text: str) -> float:
-    try:
-        if 0 < (number := float(text)) < math.inf:
-            return number
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above zero")
+    if not (number := grace(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time above zero")
+    return number
 
 
 def grace(text: str) -> float:
-    try:
-        if 0 <= (number := float(text)) < math.inf:
+    """A duration as ``timeout`` and ``sleep`` take it."""
+    unit = _SECONDS_IN.get(text[-1:])
+    with contextlib.suppress(ValueError):
+        if 0 <= (number := float(text[:-1]) * unit if unit else float(text)) < math.inf:
             return number
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, zero or more")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a time, such as 90, 90s, 5m, 1.5h or 1d")
 
 
 def processors(text: str) -> frozenset[int]:

@@ -19,7 +19,7 @@ from .arguments import Once, Parser, controls, count, seconds
 from .wrapper import DEFAULT_GRACE_SECONDS, Relay
 
 FAILURE = 125
-_LIMIT_CODES = {"oom": 137, "timeout": 124, "cpu_timeout": 124}
+_LIMIT_CODES = {"oom": 137, "timeout": 124, "cpu_timeout": 124, "idle_timeout": 124}
 
 
 def main(argv: list[str]) -> int:
@@ -36,6 +36,7 @@ def main(argv: list[str]) -> int:
                     program.resolve(options.command),
                     timeout=options.timeout,
                     cpu_timeout=options.cpu_timeout,
+                    idle_timeout=options.idle_timeout,
                     close_fds=False,  # make's jobserver and a shell's <(...) are descriptors too.
                     **for_relay,
                 )
@@ -45,7 +46,8 @@ def main(argv: list[str]) -> int:
                 summary.publish(survived, job.limits, job.mechanism, None, options)
             if not (code := program.failure_code(error, options.command)):
                 raise
-            console.say(f"cannot run {options.command[0]!r}: {error.strerror}")
+            hint = program.hint(error, options.command)
+            console.say(f"cannot run {options.command[0]!r}: {error.strerror}{hint}")
             return code
         limits = job.limits
 
@@ -66,8 +68,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--max-pids", type=count, metavar="N", help="processes on Windows, threads on Linux")
     add("-f", "--file", action=Once, help="a resources: block, manifest or Helm values; - is stdin")
     add("--container", metavar="NAME", help="which of the file's blocks to take")
-    add("--timeout", type=seconds, metavar="SECONDS", help="of wall time")
-    add("--cpu-timeout", type=seconds, metavar="SECONDS", help="of the whole tree's CPU time")
+    add("--timeout", type=seconds, metavar="TIME", help="of wall time: 90, 90s, 5m, 1.5h or 1d")
+    add("--cpu-timeout", type=seconds, metavar="TIME", help="of the whole tree's CPU time")
+    add("--idle-timeout", type=seconds, metavar="TIME", help="with no output")
     parser.add_controls(
         f"to tidy up: by default {DEFAULT_GRACE_SECONDS} at SIGTERM or SIGHUP, and 0 at a timeout"
     )

@@ -5,22 +5,16 @@ from __future__ import annotations
 import signal
 import sys
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable
 
 from .. import LimitExceededError, Limits, RunResult
 from ..monitor import Recording
 from . import console
 
-_FIELDS = (
-    "args",
-    "returncode",
-    "reason",
-    "wall_seconds",
-    "cpu_seconds",
-    "peak_memory_bytes",
-    "leftover_pids",
-    "unenforced",
-    "oom_events",
-)
+_OF_CAPTURED_OUTPUT = ("stdout", "stderr", "truncated")
+_MOST_NAMES = 5
+_NOTICEABLE = 0.02  # Of the wall time.
 
 
 def publish(
@@ -31,8 +25,8 @@ def publish(
     options: Namespace,
 ) -> None:
     """Print and save what the options ask for. Standard output is the command's alone."""
-    data = {**{name: getattr(result, name) for name in _FIELDS}, "limits": limits}
-    data["mechanism"] = mechanism
+    data = {name: v for name, v in result.to_dict().items() if name not in _OF_CAPTURED_OUTPUT}
+    data |= {"limits": limits, "mechanism": mechanism}
     if not (options.json or options.quiet):
         console.say(_as_line(result, limits, mechanism, options))
     if recording and options.recommend:
@@ -73,7 +67,8 @@ def _save(path: str, text: str) -> None:
 def _as_line(result: RunResult, limits: Limits, mechanism: str, options: Namespace) -> str:
     usage = [f"wall {result.wall_seconds:.2f} s"]
     if result.cpu_seconds is not None:
-        usage.append(f"CPU {result.cpu_seconds:.2f} s")
+        shares = f"user {result.user_seconds:.2f}, system {result.system_seconds:.2f}"
+        usage.append(f"CPU {result.cpu_seconds:.2f} s ({shares})")
     if result.peak_memory_bytes is not None:
         usage.append(f"peak memory {result.peak_memory_bytes / 2**20:.1f}Mi")
     if result.oom_events:
@@ -82,11 +77,25 @@ def _as_line(result: RunResult, limits: Limits, mechanism: str, options: Namespa
     parts = [_outcome(result, limits, options), ", ".join(usage), f"mechanism: {mechanism}"]
     if in_effect := console.describe_limits(limits):
         parts.append(f"limits: {in_effect}")
+    if (held := result.throttled_seconds) and held > max(result.wall_seconds * _NOTICEABLE, 0.01):
+        parts.append(f"the CPU cap held it back for {held:.2f} s")
+    if result.pid_limit_events:
+        parts.append(f"forks refused by max-pids: {result.pid_limit_events}")
     if result.unenforced:
         parts.append(f"not enforced: {', '.join(sorted(result.unenforced))}")
     if result.leftover_pids:
-        parts.append(f"leftover processes killed: {len(result.leftover_pids)}")
+        names = _listing(result.leftovers.values())
+        parts.append(f"leftover processes killed: {len(result.leftover_pids)} ({names})")
+    elif result.reason.endswith("timeout") and result._names:
+        parts.append(f"still running: {_listing(result._names.values())}")
     return "; ".join(parts)
+
+
+def _listing(names: Iterable[str]) -> str:
+    """As in "make, cc1 x4"."""
+    counts = Counter(name or "?" for name in names)
+    shown = [f"{name} x{count}" if count > 1 else name for name, count in counts.items()]
+    return ", ".join(shown[:_MOST_NAMES] + ["..."] * (len(shown) > _MOST_NAMES))
 
 
 def _outcome(result: RunResult, limits: Limits, options: Namespace) -> str:
@@ -104,6 +113,8 @@ def _outcome(result: RunResult, limits: Limits, options: Namespace) -> str:
         return f"timeout: hit the time limit of {options.timeout:g} s"
     if result.reason == "cpu_timeout":
         return f"cpu_timeout: hit the CPU time limit of {options.cpu_timeout:g} s"
+    if result.reason == "idle_timeout":
+        return f"idle_timeout: wrote nothing for {options.idle_timeout:g} s"
     code = result.returncode
     if code < 0:
         return f"{result.reason} with signal {-code} ({signal.strsignal(-code)})"

@@ -5,9 +5,11 @@ from __future__ import annotations
 import errno
 import operator
 from collections.abc import Iterable
+from datetime import timedelta
 
 from .._kernel import system
 from .._values.quantity import Amount, Quantity, nanos
+from .options import Seconds
 
 _LEAST_MEMORY = 1 << 20
 _MOST_PIDS = 1 << 22
@@ -59,21 +61,27 @@ def pid_count(count: int | None) -> int | None:
     return None if count is None else whole_number("max_pids", count, 1, _MOST_PIDS)
 
 
-def seconds(name: str, value: float | None) -> float:
+def seconds(name: str, value: Seconds | None) -> float:
     """``None`` becomes infinity. As in ``subprocess``, a negative time has already passed."""
     if value is None:
         return float("inf")
+    if isinstance(value, timedelta):
+        return value.total_seconds()
     if isinstance(value, bool) or not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+        raise TypeError(f"{name} must be a number of seconds or a timedelta, not {value!r}")
     if value != value:
         raise ValueError(f"{name} must be a number of seconds, not {value!r}")
     return float(value)
 
 
-def grace(value: float) -> float:
-    if value is None or not 0 <= (amount := seconds("grace", value)) < float("inf"):
-        raise ValueError(f"grace must be zero or more seconds, and finite, not {value!r}")
+def finite_seconds(name: str, value: Seconds) -> float:
+    if not 0 <= (amount := seconds(name, value)) < float("inf"):
+        raise ValueError(f"{name} must be zero or more seconds, and finite, not {value!r}")
     return amount
+
+
+def grace(value: Seconds) -> float:
+    return finite_seconds("grace", value)
 
 
 def affinity(processors: Iterable[int] | None) -> frozenset[int] | None:

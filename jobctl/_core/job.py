@@ -69,7 +69,7 @@ class Job(Meter):
         name: str | None = None,
         on_oom: t.OnOom = "kill",
         best_effort: bool = False,
-        grace: float = 0,
+        grace: t.Seconds = 0,
         parent: Job | None = None,
         affinity: Iterable[int] | None = None,
         priority: Priority | None = None,
@@ -154,7 +154,7 @@ class Job(Meter):
         self._state.repair()
 
     def _execute(self, run: Run) -> RunResult:
-        return run.execute(self._state, lambda: self.query_accounting().cpu_seconds)
+        return run.execute(self._state, self.query_accounting)
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -364,19 +364,7 @@ class Job(Meter):
     def run(self, args: t.Command, **options: Unpack[t.RunBytes]) -> RunResult[bytes]: ...
     @overload
     def run(self, args: t.Command, **options: Unpack[t.RunEither]) -> RunResult[Any]: ...
-    def run(
-        self,
-        args: t.Command,
-        *,
-        input: str | t.Buffer | None = None,
-        capture_output: bool = False,
-        timeout: float | None = None,
-        check: bool = False,
-        cpu_timeout: float | None = None,
-        max_output: int | None = None,
-        on_output: Callable[[str, Any], object] | None = None,
-        **options: Any,
-    ) -> RunResult:
+    def run(self, args: t.Command, **options: Any) -> RunResult:
         """Run a command in this job, which must be empty and is empty again afterwards.
 
         It takes the arguments of ``jobctl.run``, less those of ``Job``. It returns the same
@@ -384,17 +372,8 @@ class Job(Meter):
 
         Example: ``job.run(["make"], timeout=60, capture_output=True).reason``.
         """
-        run = Run(
-            args,
-            input=input,
-            capture_output=capture_output,
-            timeout=timeout,
-            check=check,
-            cpu_timeout=cpu_timeout,
-            max_output=max_output,
-            on_output=without_awaiting(on_output),
-            **options,
-        )
+        options["on_output"] = without_awaiting(options.get("on_output"))
+        run = Run(args, **options)
         return shielded(lambda: self._execute(run))
 
     @overload
@@ -463,7 +442,7 @@ class Job(Meter):
         """
         shielded_or_later(self._state.kill, None)
 
-    def terminate(self, grace: float | None = None) -> bool:
+    def terminate(self, grace: t.Seconds | None = None) -> bool:
         """Ask the tree to leave, and kill what is left after ``grace`` seconds.
 
         ``grace`` is by default the job's own. Returns whether the whole tree left in time, and
@@ -472,7 +451,7 @@ class Job(Meter):
         seconds = self._state.grace if grace is None else arguments.grace(grace)
         return shielded_or_later(lambda: self._state.terminate(seconds), False)
 
-    async def terminate_async(self, grace: float | None = None) -> bool:
+    async def terminate_async(self, grace: t.Seconds | None = None) -> bool:
         """``terminate``, without blocking the loop. Cancelling it cuts the grace short."""
         from . import aio
 
@@ -503,14 +482,14 @@ class Job(Meter):
         """Whether this job, or one that it is nested in, is suspended."""
         return self._state.read(lambda group: group.is_suspended())
 
-    def wait(self, timeout: float | None = None) -> bool:
+    def wait(self, timeout: t.Seconds | None = None) -> bool:
         """Wait until the job holds no process but the caller, for at most ``timeout`` seconds.
 
         Returns ``False`` at the timeout. Example: ``if not job.wait(60): job.kill()``.
         """
         return waiting.wait_until_empty(self._state, arguments.seconds("timeout", timeout))
 
-    async def wait_async(self, timeout: float | None = None) -> bool:
+    async def wait_async(self, timeout: t.Seconds | None = None) -> bool:
         """``wait``, on any asyncio loop. Cancelling it leaves the tree alone."""
         from . import aio
 

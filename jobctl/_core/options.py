@@ -1,12 +1,15 @@
 """The options of ``Popen`` and of a run, each spelt out for type checkers."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from datetime import timedelta
 from os import PathLike
 from typing import IO, Any, Literal, Protocol, Required, TypedDict
 
 Word = str | bytes | PathLike[str] | PathLike[bytes]
 Command = Word | Sequence[Word]
 OnOom = Literal["kill", "continue"]
+Keep = Literal["start", "end", "both"]
+Seconds = float | timedelta
 
 
 class HasPid(Protocol):
@@ -56,10 +59,15 @@ class ProgramOptions(TypedDict, total=False):
 
 class SupervisionOptions(TypedDict, total=False):
     capture_output: bool
-    timeout: float | None
     check: bool
-    cpu_timeout: float | None
+    timeout: Seconds | None
+    cpu_timeout: Seconds | None
+    idle_timeout: Seconds | None
+    linger: Seconds
     max_output: int | None
+    keep: Keep
+    output_limit: int | None
+    pty: bool
 
 
 # The streams are bytes, or text by one of two options. In any other case they are Any.

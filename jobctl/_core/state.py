@@ -240,6 +240,9 @@ class JobState(Nested):
             was_stopping, slot.is_stopping = slot.is_stopping, True
             if self._slot is not slot or self.closed:
                 return
+            if not (was_stopping or cause == "killed"):
+                with contextlib.suppress(OSError):  # It must be stopped all the same.
+                    slot.note_names(self._others())
             if at_once or not self.grace:
                 self._end_tree(cause)
             elif not was_stopping:
@@ -270,6 +273,7 @@ class JobState(Nested):
         with self._lock, contextlib.suppress(OSError):
             if not (self.closed or slot.causes or slot.was_seen_empty):
                 slot.leftovers = self._others()
+                slot.note_names(slot.leftovers)
                 if slot.leftovers and self.grace:
                     slot.grace = self._begin_grace(self.grace, None)
         return bool(slot.leftovers)
@@ -309,7 +313,10 @@ class JobState(Nested):
             oom_is_fatal=slot.oom_is_fatal,
             leftover_pids=tuple(slot.leftovers),
             survivors=tuple(slot.survivors),
-            cpu_seconds=slot.cpu_used,
+            names=slot.names,
+            started_at=slot.started_at,
+            cpu=slot.cpu_use(),
+            refused_forks=slot.refused_forks,
             peak_bytes=slot.peak_bytes,
             memory_limit=slot.memory_limit,
             unenforced=self.unenforced,
@@ -500,6 +507,8 @@ class JobState(Nested):
         if cause:
             self._note_cause(cause)
         for state in self.subtree():
+            if state._slot:
+                state._slot.count_refused_forks(state._group)
             while state._graces:
                 grace = state._graces.pop()
                 grace.tree_left |= not (grace.is_over or state._others())

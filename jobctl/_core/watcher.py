@@ -14,6 +14,7 @@ from .._values.records import Record
 from . import arguments
 from .events import Listener
 from .job import Job
+from .options import Seconds
 
 _MOST_PROCESS_EVENTS = 10_000
 
@@ -106,7 +107,7 @@ class Watcher:
         for job in jobs:
             self._remove(job)
 
-    def get(self, timeout: float | None = None) -> Event | None:
+    def get(self, timeout: Seconds | None = None) -> Event | None:
         """The next event, or ``None`` at the timeout or once the watcher is closed and read."""
         deadline = time.monotonic() + arguments.seconds("timeout", timeout)
         bell = Bell()

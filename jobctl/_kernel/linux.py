@@ -22,6 +22,7 @@ from .proctree.process_groups import ProcessGroups
 from .proctree.watched import WatchedJob
 from .protocol import Group, Settings
 from .unix import procfs
+from .unix.programs import program_name as program_name
 
 MAX_MEMORY = v1.UNLIMITED - 1
 MEMORY_MEASURE = "Linux counts RAM plus swap."

@@ -18,6 +18,7 @@ from .common import CORE, no_such_job, unsupported
 from .proctree.process_groups import ProcessGroups
 from .protocol import Group, Settings
 from .unix.port import port as port
+from .unix.programs import program_name as program_name
 from .unix.pump import Pump
 
 KILLED = -signal.SIGKILL

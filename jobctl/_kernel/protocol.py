@@ -162,6 +162,10 @@ class Group(ABC):
     def enclosing_ooms(self) -> tuple[int, int | None]:
         """How often a member has met the memory limit of an enclosing job, and that limit."""
 
+    def refused_forks(self) -> int | None:
+        """How often the job's own pid limit has refused one, as of the last ``reports``."""
+        return None
+
     def listen(self) -> None:  # noqa: B027
         """From now on, also report what only a watcher wants and costs something to find."""
 
@@ -227,7 +231,7 @@ class Port(Protocol):
 class Pump(Protocol):
     """Feeds a command its input and collects its output."""
 
-    options: dict[str, Any]  # To start the command with.
+    options: dict[str, Any]  # To start the command with. ``pty`` is the pump's own, and has gone.
 
     def attach(self, process: Popen[Any]) -> None: ...
 
@@ -236,6 +240,9 @@ class Pump(Protocol):
 
     def is_awaiting_output(self) -> bool:
         """False once ``wait`` has met the end of every stream."""
+
+    def shut(self, name: str) -> None:
+        """Stop reading a stream, so that writing to it fails."""
 
     def drain(self) -> list[Chunk]:
         """What the dead tree left in the pipes, even if an outsider holds them open."""
@@ -261,6 +268,7 @@ class System(Protocol):
     def processor_count(self) -> int: ...
     def capacity(self) -> tuple[int, int]: ...
     def exit_reason(self, returncode: int) -> Reason: ...
+    def program_name(self, pid: int) -> str: ...
     def pump(self, options: dict[str, Any], data: bytes) -> Pump: ...
 
     def start_for_asyncio(

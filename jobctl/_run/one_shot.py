@@ -25,7 +25,7 @@ class JobOptions(TypedDict, total=False):
     name: str | None
     on_oom: t.OnOom
     best_effort: bool
-    grace: float
+    grace: t.Seconds
     parent: Job | None
     affinity: Iterable[int] | None
     priority: Priority | None
@@ -65,7 +65,7 @@ def run(
     name: str | None = None,
     on_oom: t.OnOom = "kill",
     best_effort: bool = False,
-    grace: float = 0,
+    grace: t.Seconds = 0,
     parent: Job | None = None,
     affinity: Iterable[int] | None = None,
     priority: Priority | None = None,
@@ -79,9 +79,15 @@ def run(
             ``capture_output``, ``text``, ``input``, ``env`` and ``cwd``.
         cpu, memory, grace, ...: The limits and options of ``Job``.
         timeout: Seconds of wall time. Running out of them is a result, not an error.
+            Every time may also be a ``timedelta``.
         cpu_timeout: Seconds of the whole tree's CPU time.
+        idle_timeout: End the tree once it has written nothing for this long.
+        linger: How long idle processes may outlast the command. By default half a second.
         max_output: Capture the output, and keep this many bytes of each stream.
+        keep: Which bytes those are: "start", "end", or "both" for half of each.
+        output_limit: End the tree once it has written more bytes than this, on both streams.
         on_output: Called with ``"stdout"`` or ``"stderr"`` and each chunk, as it arrives.
+        pty: Give the command a terminal, and capture all that it writes as ``stdout``. Unix only.
         check: Raise unless the command exited with 0.
 
     Returns:

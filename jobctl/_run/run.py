@@ -6,27 +6,33 @@ A run is one step. Its caller only waits, and calls ``on_output``.
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import time
-from collections import deque
 from collections.abc import Callable
-from subprocess import PIPE, Popen
+from subprocess import PIPE, STDOUT, Popen
 from types import CoroutineType
 from typing import Any
 
 from .._core import arguments
-from .._core.options import Command
-from .._core.run_slot import Outcome, RunSlot, explain_oom, verdict
+from .._core.options import Command, Keep, Seconds
+from .._core.run_slot import Outcome, RunSlot, result_of
 from .._core.state import JobState, survivors_error
 from .._kernel import system
-from .._kernel.protocol import Chunk, Pump
+from .._kernel.protocol import Pump
 from .._runtime.reporting import stop_if_exiting, warn_unenforced
 from .._runtime.steps import this_step
+from .._values.accounting import Accounting
 from .._values.result import RunResult
-from .output import Stream, codec_of, encode_input
+from .output import Output
+from .streams import codec_of, encode_input
 
 _CPU_RESOLUTION = 0.01
+_MOST_WORK_SECONDS = 10
+_LEAST_WORK_SECONDS = 0.004  # Of CPU: more than an idle daemon's timers, less than any cap gives.
+_LEAST_LOOK_SECONDS = 0.2  # To tell work from rest. A cap can hold a process back for half of it.
+_MOST_LAST_READS = 32
+_UNATTENDED_SECONDS = 0.005
+_LONGEST_PAUSE = 1  # For when nothing wakes the run: the host has closed its descriptors, say.
 
 
 class Deadlines:
@@ -59,25 +65,17 @@ class Linger:
         self._began = self._last_work = time.monotonic()
         self._cpu: float | None = None
 
-    def note_work(self) -> None:
-        self._last_work = time.monotonic()
-
-    def goes_on(self, holds_output: bool) -> bool:
+    def goes_on(self, holds_output: bool, last_heard: float) -> bool:
+        now = time.monotonic()
         if holds_output:
             cpu = self._cpu_used()
             if self._cpu is None or cpu - self._cpu >= _LEAST_WORK_SECONDS:
-                self._cpu = cpu
-                self.note_work()
-        latest = self._began + max(self._seconds, _MOST_WORK_SECONDS)
-        return time.monotonic() < min(self._last_work + self._seconds, latest)
-
-
-_LEFTOVER_SECONDS = 0.5  # For members that leave by themselves once the command has.
-_MOST_WORK_SECONDS = 10
-_LEAST_WORK_SECONDS = 0.004  # Of CPU: more than an idle daemon's timers, less than any cap gives.
-_MOST_LAST_READS = 32
-_UNATTENDED_SECONDS = 0.005
-_LONGEST_PAUSE = 1  # For when nothing wakes the run: the host has closed its descriptors, say.
+                self._cpu, self._last_work = cpu, now
+            rest = now - max(self._last_work, last_heard)
+            is_at_work = rest < max(self._seconds, _LEAST_LOOK_SECONDS)
+            if is_at_work and now < self._began + _MOST_WORK_SECONDS:
+                return True
+        return now < self._began + self._seconds
 
 
 class Run:
@@ -87,55 +85,58 @@ class Run:
         *,
         input: object = None,
         capture_output: bool = False,
-        timeout: float | None = None,
+        timeout: Seconds | None = None,
         check: bool = False,
-        cpu_timeout: float | None = None,
+        cpu_timeout: Seconds | None = None,
+        idle_timeout: Seconds | None = None,
+        linger: Seconds = 0.5,
         max_output: int | None = None,
+        keep: Keep = "start",
+        output_limit: int | None = None,
         on_output: Callable[[str, Any], object] | None = None,
+        pty: bool = False,
         **options: Any,
     ) -> None:
         self._args, self._check = args, check
         self._timeout = arguments.seconds("timeout", timeout)
         self._cpu_timeout = arguments.seconds("cpu_timeout", cpu_timeout)
-        if on_output is not None and not callable(on_output):
-            raise TypeError(f"on_output must be callable, not {on_output!r}")
-        self._on_output = on_output
-        codec, self._input = codec_of(options), b""
+        self._idle_timeout = arguments.seconds("idle_timeout", idle_timeout)
+        self._linger = arguments.finite_seconds("linger", linger)
+        self._input = b""
         if input is not None:
             if options.get("stdin") is not None:
                 raise ValueError("stdin and input arguments may not both be used.")
-            self._input, options["stdin"] = encode_input(input, codec), PIPE
-        most = float("inf")
-        if max_output is not None:
-            most = arguments.whole_number("max_output", max_output, 0)
-        self._streams: dict[str, Stream] = {}
-        self._kept: dict[str, Stream] = {}
-        for name in ("stdout", "stderr"):
-            if capture_output and options.get(name) is not None:
-                raise ValueError("stdout and stderr arguments may not be used with capture_output.")
-            if options.get(name) is None and (capture_output or max_output is not None):
-                options[name] = PIPE
-            if options.get(name) == PIPE:
-                self._streams[name] = self._kept[name] = Stream(codec, most)
-            elif options.get(name) is None and on_output:
-                self._streams[name], options[name] = Stream(codec, 0), PIPE  # Only passed on.
+            self._input, options["stdin"] = encode_input(input, codec_of(options)), PIPE
+        if pty:
+            if options.get("stderr") not in (None, STDOUT):
+                raise ValueError("stderr may not be used with pty: all of the output is stdout.")
+            if options.get("process_group") is not None:
+                raise ValueError("process_group may not be used with pty, which makes a session.")
+            options["pty"] = True  # For the pump.
+        self._output = Output(
+            options,
+            capture_output=capture_output,
+            max_output=max_output,
+            keep=keep,
+            output_limit=output_limit,
+            on_output=on_output,
+            reads_all=pty or self._idle_timeout < math.inf,
+        )
         self._options = options
         self._unenforced: set[str] = set()
         self._interruptions = 0
-        self._linger: Linger | None = None
-        self._lost_a_writer = False
-        self._undelivered: deque[Callable[[], object]] = deque()
 
-    def execute(self, job: JobState, read_cpu: Callable[[], float]) -> RunResult:
+    def execute(self, job: JobState, query: Callable[[], Accounting]) -> RunResult:
         """Call in a step."""
-        self._job, self._slot, self._step = job, RunSlot(read_cpu), this_step()
+        self._job, self._slot, self._step = job, RunSlot(query), this_step()
         self._step.on_abandon = self._interrupt
         if self._cpu_timeout < math.inf and not job.can_time_cpu:
             self._cpu_timeout, self._unenforced = math.inf, {"cpu_timeout"}
             warn_unenforced("cpu_timeout is not enforced: here CPU time is known only afterwards.")
         # Pipes close after the tree has ended: on Windows its threads need that.
         with contextlib.closing(system.pump(self._options, self._input)) as pump:
-            started = time.monotonic()
+            self._output.attach(pump)
+            started = self._output.last_heard = time.monotonic()
             process, warnings = self._start(pump.options)
             try:
                 pump.attach(process)
@@ -149,7 +150,7 @@ class Run:
                     process.kill()  # In case someone has moved it out of the job.
                 if process.pid not in outcome.survivors:
                     process.wait()
-            self._receive(pump.drain())
+            self._output.receive(pump.drain())
         stop_if_exiting()
         return self._conclude(process, outcome, wall_seconds)
 
@@ -176,7 +177,14 @@ class Run:
         return started
 
     def _cause_to_stop(self) -> str | None:
-        return "killed" if self._step.abandoned else self._deadlines.met()
+        if self._step.abandoned:
+            return "killed"
+        if self._output.is_over_limit:
+            return "output_limit"
+        return self._deadlines.met() or (None if self._idle_left() else "idle_timeout")
+
+    def _idle_left(self) -> float:
+        return max(self._output.last_heard + self._idle_timeout - time.monotonic(), 0)
 
     def _interrupt(self) -> None:
         """From another step. A second Ctrl+C cuts the grace short."""
@@ -185,110 +193,70 @@ class Run:
 
     def _supervise(self, process: Popen[Any], pump: Pump) -> float:
         """Pass output on until it is time to kill what is left. Returns when the command ended."""
-        job, slot = self._job, self._slot
+        job, slot, output = self._job, self._slot, self._output
         if process.poll() is None:  # Many commands are over before a thread could be of use.
-            self._relay(pump, min(self._deadlines.pause(), _UNATTENDED_SECONDS))
+            output.relay(min(self._deadlines.pause(), _UNATTENDED_SECONDS))
         while process.poll() is None and not slot.is_stopping:
             with contextlib.suppress(OSError, RuntimeError):  # No descriptor or thread, for now.
                 job.stay_informed()
             if cause := self._cause_to_stop():
                 job.stop_run(slot, cause)
             else:
-                pause = min(self._deadlines.pause(), job.follow_peak(slot), _LONGEST_PAUSE)
-                self._relay(pump, pause)
+                pauses = self._deadlines.pause(), self._idle_left(), job.follow_peak(slot)
+                output.relay(min(*pauses, _LONGEST_PAUSE))
         ended = time.monotonic()
-        linger = self._linger = Linger(_LEFTOVER_SECONDS, lambda: slot.cpu_seconds() or 0)
+        linger = Linger(self._linger, lambda: slot.cpu_seconds() or 0)
 
         def may_linger() -> bool:
-            if self._step.is_asking():  # A slow on_output is what keeps the writer waiting.
-                linger.note_work()
-            return not self._deadlines.met() and linger.goes_on(pump.is_awaiting_output())
+            holds_output = pump.is_awaiting_output()
+            return not self._cause_to_stop() and linger.goes_on(holds_output, output.last_heard)
 
-        self._await_members(pump, may_linger)
+        self._await_members(may_linger)
         if not (slot.was_seen_empty or slot.causes):
             has_a_writer = self._has_a_writer(pump)
-            self._lost_a_writer = job.dismiss_leftovers(slot) and has_a_writer
-            self._await_members(pump, lambda: False)
+            output.lost_some |= job.dismiss_leftovers(slot) and has_a_writer
+            self._await_members(lambda: False)
         return time.monotonic() if slot.is_stopping else ended
 
-    def _await_members(self, pump: Pump, may_linger: Callable[[], bool]) -> None:
+    def _await_members(self, may_linger: Callable[[], bool]) -> None:
         pause = 0.001
         while self._job.is_worth_waiting(self._slot, may_linger):
-            self._relay(pump, min(pause, self._job.follow_peak(self._slot)))
+            self._output.relay(min(pause, self._job.follow_peak(self._slot)))
             pause = min(2 * pause, 0.02)
 
     def _has_a_writer(self, pump: Pump) -> bool:
         """The end of a stream shows only once all that is before it has been read."""
         for _ in range(_MOST_LAST_READS):
             if pump.is_awaiting_output():
-                self._receive(pump.wait(0))
+                self._output.receive(pump.wait(0))
         return pump.is_awaiting_output()
 
-    def _relay(self, pump: Pump, timeout: float) -> None:
-        # A slow on_output slows the command, instead of filling our memory.
-        if not self._deliver(timeout):
-            self._receive(pump.wait(timeout))
-
-    def _receive(self, chunks: list[Chunk]) -> None:
-        for name, chunk in chunks:
-            if self._linger:
-                self._linger.note_work()
-            self._streams[name].keep(chunk)
-            self._pass_on(name, chunk)
-
-    def _pass_on(self, name: str, chunk: bytes, *, final: bool = False) -> None:
-        if self._on_output and (piece := self._streams[name].decode(chunk, final=final)):
-            self._undelivered.append(functools.partial(self._on_output, name, piece))
-
-    def _deliver(self, timeout: float) -> bool:
-        """Take ``on_output`` a step further. False if it has had all that there is."""
-        if self._step.is_asking():
-            self._step.wait_for_answer(timeout)
-        elif self._undelivered and not self._step.abandoned:
-            self._step.ask(self._undelivered.popleft())
-        else:
-            return False
-        return True
-
     def _conclude(self, process: Popen[Any], outcome: Outcome, wall_seconds: float) -> RunResult:
+        output = self._output
         returncode = system.KILLED if process.returncode is None else process.returncode
-        reason = verdict(outcome, returncode, system.exit_reason)
-        complete = reason == "exited" and not self._lost_a_writer
-        for name in self._streams if complete else ():
-            self._pass_on(name, b"", final=True)
-        while self._deliver(_LONGEST_PAUSE):
-            pass
-        output = {name: stream.value(complete=complete) for name, stream in self._kept.items()}
-        result = RunResult(
-            process.args,
-            returncode,
-            output.get("stdout"),
-            output.get("stderr"),
-            reason=reason,
-            wall_seconds=wall_seconds,
-            cpu_seconds=outcome.cpu_seconds,
-            peak_memory_bytes=outcome.peak_bytes,
-            leftover_pids=[pid for pid in outcome.leftover_pids if pid != process.pid],
-            truncated=self._lost_a_writer or any(each.truncated for each in self._kept.values()),
-            unenforced=outcome.unenforced | self._unenforced,
-            oom_events=outcome.oom_events,
+        result = result_of(outcome, process.args, returncode, wall_seconds, self._cpu_timeout)
+        if output.is_over_limit and result.reason in ("exited", "crashed"):
+            result.reason = "output_limit"  # Whether or not it was over before we could end it.
+        complete = result.reason == "exited" and not output.lost_some
+        kept = output.finish(
+            complete=complete,
+            may_wait=lambda: result.reason == "exited" and not self._cause_to_stop(),
         )
-        result._timeout = self._timeout
-        if reason == "oom" and outcome.enclosing_limit and not outcome.oom_events:
-            result._explanation = explain_oom(outcome.enclosing_limit, is_enclosing=True)
-        elif reason == "oom":
-            result._explanation = explain_oom(outcome.memory_limit)
-        elif reason == "cpu_timeout":
-            result._explanation = f"used up its {self._cpu_timeout:g} seconds of CPU time."
+        result.stdout, result.stderr = kept.get("stdout"), kept.get("stderr")
+        result.truncated = output.truncated
+        result.leftover_pids = [pid for pid in result.leftover_pids if pid != process.pid]
+        result.unenforced |= self._unenforced
+        result._timeout = self._idle_timeout if result.reason == "idle_timeout" else self._timeout
+        if result.reason == "output_limit":
+            result._explanation = f"wrote more than its output limit of {output.limit} bytes."
         if outcome.survivors:
             error = survivors_error(outcome.survivors)
             vars(error)["result"] = result
             raise error
         # When a command has been cut short, how it ended matters more than what it left unsaid.
-        for stream in self._streams.values():
-            if complete and stream.error:
-                vars(stream.error)["result"] = result
-                raise stream.error
+        if complete and output.error:
+            vars(output.error)["result"] = result
+            raise output.error
         if self._check:
             result.check_returncode()
         return result

@@ -17,7 +17,8 @@ def test_the_command_gives_the_exit_code_and_one_line_sums_it_up():
     result = jobctl("run", *limits, "--", *exits_with(3))
     assert (result.returncode, result.stdout) == (3, "")
     assert re.fullmatch(
-        r"jobctl: exited with code 3; wall [\d.]+ s, CPU [\d.]+ s(, peak memory [\d.]+Mi)?; "
+        r"jobctl: exited with code 3; wall [\d.]+ s, CPU [\d.]+ s \(user [\d.]+, system [\d.]+\)"
+        r"(, peak memory [\d.]+Mi)?; "
         r"mechanism: [\w-]+; limits: cpu 500m, memory 256Mi, max-pids 20\n",
         result.stderr,
     )
@@ -80,13 +81,18 @@ def test_the_report_and_the_json_summary_use_the_names_of_the_api(tmp_path):
     assert json.loads(result.stderr) == found
     assert found.pop("args")[1:] == exits_with(4)[1:]
     assert found.pop("wall_seconds") > 0
-    assert found.pop("cpu_seconds") >= 0
+    parts = found.pop("user_seconds") + found.pop("system_seconds")
+    assert found.pop("cpu_seconds") == pytest.approx(parts)
+    assert found.pop("started_at").endswith("+00:00")
+    assert not found.pop("throttled_seconds")
     assert found.pop("peak_memory_bytes") or has("wine")  # Which keeps no such figure.
     assert found.pop("mechanism") in ("job-object", "cgroup-v2", "cgroup-v1")
     assert found == {
         "returncode": 4,
         "reason": "exited",
         "leftover_pids": [],
+        "leftovers": {},
+        "pid_limit_events": 0,
         "unenforced": [],
         "oom_events": 0,
         "limits": {
@@ -174,8 +180,8 @@ def test_a_batch_file_is_found_on_the_path_but_gets_no_argument_that_would_run(t
         (["--cpu", "0"], "not above zero"),
         (["--mem", "1Gi"], "--mem"),
         (["--max-pids", "1.5"], "whole number"),
-        (["--timeout", "nan"], "seconds above zero"),
-        (["--cpu-timeout", "5m"], "seconds above zero"),
+        (["--timeout", "nan"], "is not a time"),
+        (["--cpu-timeout", "0m"], "a time above zero"),
         (["--name", "../up"], "not a job name"),
         (["--report", "missing/report.json"], "cannot write to 'missing/report.json'"),
         (["--report", "."], "cannot write to '.'"),

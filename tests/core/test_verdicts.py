@@ -23,7 +23,8 @@ from tests.workloads import either
         (0, ("timeout",), False, True, "timeout"),
         (9, ("cpu_timeout", "killed"), False, True, "cpu_timeout"),
         (9, ("killed", "timeout"), False, True, "killed"),
-        (0, ("killed",), False, True, "by code"),
+        (0, ("killed",), False, True, "killed"),
+        (0, ("output_limit", "killed"), False, True, "output_limit"),
     ],
 )
 def test_the_verdict(returncode, causes, met_memory_limit, oom_is_fatal, reason):

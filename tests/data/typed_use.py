@@ -1,6 +1,7 @@
-"""Read by mypy alone. A line that ends in "# mistake" must draw an error, and no other may."""
+"""For type checkers. A line that ends in "# mistake" must draw an error, and no other may."""
 
 import asyncio
+import datetime
 import functools
 import os
 import pathlib
@@ -30,6 +31,12 @@ def right(job: Job, flag: bool, options: dict[str, Any], old: RunResult) -> None
     jobctl.run(["x"], errors="replace", env={"A": "1"}, creationflags=0, start_new_session=True)
     jobctl.run(["x"], parent=job, grace=1, affinity=range(2), priority="low", on_oom="continue")
     jobctl.run(["x"], on_output=lambda name, chunk: chunk.decode(), resources={"limits": {}})
+    minute = datetime.timedelta(minutes=1)
+    ran = jobctl.run(["x"], keep="both", output_limit=9, idle_timeout=minute, linger=2, pty=True)
+    assert_type(ran.leftovers, dict[int, str])
+    assert_type(ran.started_at, datetime.datetime | None)
+    job.run(["x"], timeout=minute, cpu_timeout=minute, max_output=9, keep="end")
+    job.terminate(minute)
     jobctl.run(["x"], **options)
     completed: subprocess.CompletedProcess[str] = jobctl.run(["x"], text=True)
     print(completed, old.stdout + "text", old.reason == "oom", job.mechanism == "posix")
@@ -45,6 +52,12 @@ async def right_when_awaited(job: Job) -> None:
 async def wrong(job: Job, event: jobctl.Event) -> None:
     jobctl.run(["x"], memroy="1Gi")  # mistake
     jobctl.run(["x"], timeout="10")  # mistake
+    jobctl.run(["x"], keep="tail")  # mistake
+    jobctl.run(["x"], output_limit="1Mi")  # mistake
+    job.run(["x"], idle_timeout="5m")  # mistake
+    await job.run_async(["x"], linger=None)  # mistake
+    job.popen(["x"], pty=True)  # mistake
+    print(jobctl.run(["x"]).pid_limit_events + 1)  # mistake
     job.run(["x"], memory="1Gi")  # mistake
     job.popen(["x"], capture_output=True)  # mistake
     await jobctl.run_async(["x"], timeuot=1)  # mistake

@@ -2,7 +2,9 @@
 
 import importlib
 import inspect
+import json
 import re
+import shutil
 import subprocess
 import sys
 import typing
@@ -13,11 +15,30 @@ import pytest
 import jobctl
 from jobctl._core import options
 from jobctl._run import one_shot
+from jobctl._run.run import Run
 from tests.lane import needs
 from tests.project.test_public_api import MODULES
 
 ROOT = Path(__file__).parents[2]
 USE = ROOT / "tests/data/typed_use.py"
+
+
+def planted():
+    lines = enumerate(USE.read_text().splitlines(), 1)
+    return {number for number, line in lines if line.endswith("  # mistake")}
+
+
+@needs("primary")
+@pytest.mark.timeout(300)
+def test_pyright_catches_each_planted_mistake_and_nothing_else(tmp_path):
+    settings = {"include": [USE.name], "extraPaths": [str(ROOT)], "typeCheckingMode": "standard"}
+    settings["reportUnnecessaryComparison"] = "error"
+    (tmp_path / "pyrightconfig.json").write_text(json.dumps(settings))
+    shutil.copy(USE, tmp_path)
+    command = [sys.executable, "-m", "pyright", "--pythonpath", sys.executable]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    flagged = {int(line) for line in re.findall(r"typed_use\.py:(\d+):\d+ - error", output)}
+    assert flagged == planted(), output
 
 
 @needs("primary")
@@ -28,8 +49,7 @@ def test_mypy_catches_each_planted_mistake_and_nothing_else(platform):
     command = [sys.executable, "-m", "mypy", *options, "--follow-imports=silent", USE]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     flagged = {int(line) for line in re.findall(r"typed_use\.py:(\d+): error", output)}
-    lines = enumerate(USE.read_text().splitlines(), 1)
-    assert flagged == {number for number, line in lines if line.endswith("  # mistake")}, output
+    assert flagged == planted(), output
 
 
 def public():
@@ -61,6 +81,11 @@ def test_the_spelt_out_keywords_are_all_that_the_functions_take():
     def keywords(function):
         return set(inspect.signature(function).parameters) - {"self", "args", "options"}
 
-    taken = keywords(jobctl.Job) | keywords(jobctl.Job.run) | keywords(subprocess.Popen)
+    taken = keywords(jobctl.Job) | keywords(Run) | keywords(subprocess.Popen)
     assert set(one_shot.JobRunEither.__annotations__) == taken
     assert set(options.RunEither.__annotations__) == taken - keywords(jobctl.Job)
+
+
+def test_help_explains_each_option_of_a_run_that_subprocess_lacks():
+    own = options.SupervisionOptions.__annotations__.keys() - {"capture_output"}
+    assert [name for name in own if f" {name}: " not in jobctl.run.__doc__] == []

@@ -27,6 +27,8 @@ from .limits import CgroupControls
 from .liveness import Claim, is_detached
 from .oom_events import OomEvents
 
+_LAST_STOP = "user.jobctl.stop"
+
 
 def create_group(name: str | None, parent: CgroupJob | None) -> CgroupJob:
     def make(key: int) -> CgroupJob:
@@ -127,6 +129,9 @@ class CgroupJob(Group):
     def peak_bytes(self) -> int | None:
         return self.controls.peak_bytes()
 
+    def largest_process(self) -> int:
+        return max(map(_own_peak, self.pids()), default=0)
+
     def query_io(self) -> IoUsage:
         return self.controls.query_io()
 
@@ -189,6 +194,18 @@ class CgroupJob(Group):
 
     def reports(self, *, promptly: bool) -> list[Report]:
         return self._events.reports(promptly=promptly) if self._events else []
+
+    def refused_forks(self) -> int | None:
+        return self._events.count_refused_forks() if self._events else None
+
+    def note_stop(self, until: int) -> None:
+        with contextlib.suppress(OSError):  # Before Linux 5.7 a cgroup has no such attributes.
+            os.setxattr(self.controls.home.path, _LAST_STOP, b"%d" % until)
+
+    def last_stop(self) -> int:
+        with contextlib.suppress(OSError, ValueError):
+            return int(os.getxattr(self.controls.home.path, _LAST_STOP))
+        return 0
 
     def listen(self) -> None:
         if self._events:
@@ -268,6 +285,14 @@ class CgroupJob(Group):
         with contextlib.suppress(OSError):
             if is_job(home) and is_detached(home):
                 registry.clear_if_stale(paths)
+
+
+def _own_peak(pid: int) -> int:
+    with contextlib.suppress(*procfs.GONE, PermissionError, KeyError):  # It has gone, or is going.
+        if procfs.has_called_exec(pid):  # Until then it may show its parent's.
+            status = procfs.fields(f"/proc/{pid}/status")
+            return (int(status["VmHWM"]) - int(status["RssFile"])) << 10
+    return 0
 
 
 def _try_lock(file: Descriptor) -> bool:

@@ -69,7 +69,7 @@ class OomEvents:
         self._watch(memory)
         return self._ooms
 
-    def _count_refused_forks(self) -> int:
+    def count_refused_forks(self) -> int:
         group = self.controls.controller("pids")
         if group is None or not group.number("pids.max"):
             return self._refused_forks or 0
@@ -83,14 +83,14 @@ class OomEvents:
     def forget_refused_forks(self, *, start_counting: bool = False) -> None:
         if start_counting or self._refused_forks is not None:
             with if_present():
-                self._refused_forks = self._count_refused_forks()
+                self._refused_forks = self.count_refused_forks()
 
     def reports(self, *, promptly: bool) -> list[Report]:
         self._is_prompt = promptly
         found: list[Report] = []
         with if_present():
             before = self._refused_forks
-            refused = None if before is None else self._count_refused_forks()
+            refused = None if before is None else self.count_refused_forks()
             ooms = self._count_ooms(self._memory) if self._memory else 0
             found += [("memory_limit", None)] * (ooms - self._ooms_reported)
             if (refused or 0) > (before or 0):  # One report, or a fork bomb would flood us.

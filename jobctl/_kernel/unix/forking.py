@@ -17,7 +17,7 @@ import pwd
 
 from ..._runtime.locks import only_to_exec
 from ..._runtime.steps import current_step, in_caller, this_step
-from . import descriptors
+from . import descriptors, terminals
 
 _NUMBER_SIZE = 10
 _ARRIVAL_SECONDS = 1
@@ -66,6 +66,8 @@ class ForkGate:
         if not posix.read(self._gate.number, 1):
             posix._exit(1)
         try:
+            if isinstance(self._options.get("stdout"), terminals.OwnTerminal):
+                terminals.take_control(os.ttyname(1))
             for change in self._changes_of_identity:
                 change()
         except OSError as error:  # Popen would say only that preexec_fn had failed.

@@ -15,7 +15,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 assert sys.platform != "win32"
@@ -25,6 +25,7 @@ from ..._runtime.steps import are_green, this_step
 from ..._values.errors import UnsupportedError
 from . import descriptors, files, procfs, watchdog
 from .descriptors import Descriptor
+from .terminals import OwnTerminal
 
 _libc = ctypes.CDLL(None)
 _Opaque = ctypes.c_uint64 * 64  # Room for any C library's attributes, or its file actions.
@@ -156,7 +157,7 @@ class FifoGate:
         _libc.posix_spawn_file_actions_init(self._actions)
 
     def prepare(
-        self, streams: Iterable[int], passed: set[int], kept: set[int], folder: bytes | None
+        self, streams: Sequence[int], passed: set[int], kept: set[int], folder: bytes | None
     ) -> None:
         """The streams become 0, 1 and 2. Of the rest it keeps ``kept``, which has ``passed``."""
         self._make_fifo()
@@ -177,6 +178,9 @@ class FifoGate:
             if number not in kept:
                 self._add("close", number)
         self._add("closefrom_np", highest + 1)
+        if isinstance(terminal := streams[1], OwnTerminal):  # As ``take_control`` does.
+            self._add("open", spare, os.fsencode(os.ttyname(terminal)), os.O_RDWR, 0)
+            self._add("close", spare)
         for flags in os.O_WRONLY | os.O_NONBLOCK, os.O_RDONLY, os.O_RDONLY | os.O_NONBLOCK:
             self._add("open", spare, os.fsencode(self._path), flags, 0)
             self._add("close", spare)

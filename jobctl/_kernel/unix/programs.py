@@ -1,7 +1,8 @@
-"""Running the few programs that jobctl needs for itself."""
+"""Running the few programs that jobctl needs for itself, and naming those of others."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ assert sys.platform != "win32"
 from typing import Any
 
 from ..._runtime.locks import fork_gate, only_to_exec
+from . import files, procfs
 
 SHELL = "/bin/sh"
 
@@ -47,3 +49,11 @@ def run(
     if check:
         done.check_returncode()
     return done
+
+
+def program_name(pid: int) -> str:
+    """As ``ps`` shows it, which is its first 15 bytes. Empty if it cannot be read."""
+    with contextlib.suppress(OSError):
+        if procfs.is_ours():
+            return files.read(f"/proc/{pid}/comm", is_list=False).removesuffix("\n")
+    return ""

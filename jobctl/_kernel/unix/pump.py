@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import sys
@@ -14,7 +15,7 @@ from subprocess import Popen
 from typing import Any
 
 from ..protocol import Chunk
-from . import descriptors
+from . import descriptors, terminals
 from .descriptors import Descriptor
 from .files import named
 
@@ -32,16 +33,35 @@ class Pump:
         self._ours: dict[str, Descriptor] = {}
         self._theirs: list[Descriptor] = []
         self._exit = Descriptor()
+        self._terminal = Descriptor()
+        self._typist: terminals.Typist | None = None
+        if self.options.pop("pty", False):
+            self._open_terminal()
         size = options.get("pipesize") or 0
         self._capacity = max(size, _LARGEST_PIPE) if isinstance(size, int) else 0
         for name in ("stdin", "stdout", "stderr"):
-            if options.get(name) == PIPE:
+            if self.options.get(name) == PIPE:
                 ours, theirs = descriptors.pipe()[:: -1 if name == "stdin" else 1]
                 os.set_blocking(ours.number, False)
                 if sys.platform == "linux" and self._capacity and size > 0:
                     fcntl.fcntl(ours.number, fcntl.F_SETPIPE_SZ, size)
                 self._ours[name], self.options[name] = ours, theirs.number
                 self._theirs.append(theirs)
+
+    def _open_terminal(self) -> None:
+        options = self.options
+        if is_typed := options.get("stdin") == PIPE:
+            self._typist, self._input = terminals.Typist(bytes(self._input)), self._input[:0]
+        # This copy stays open to the end, since closing the last one hangs up on the command.
+        self._terminal, theirs = terminals.open_terminal()
+        self._theirs.append(theirs)
+        os.set_blocking(self._terminal.number, False)
+        for name in ("stdout", "stdin") if is_typed else ("stdout",):
+            self._ours[name] = Descriptor(os.dup(self._terminal.number))
+        if is_typed or options.get("stdin") is None:
+            options["stdin"] = theirs.number
+        options["stdout"], options["stderr"] = terminals.OwnTerminal(theirs.number), theirs.number
+        options.update(start_new_session=True, env=terminals.environment(options.get("env")))
 
     def attach(self, process: Popen[Any]) -> None:
         while self._theirs:
@@ -57,18 +77,31 @@ class Pump:
     def is_awaiting_output(self) -> bool:
         return any(pipe.is_open() for name, pipe in self._ours.items() if name != "stdin")
 
+    def shut(self, name: str) -> None:
+        self._ours[name].close()
+        self._terminal.close()
+
     def drain(self) -> list[Chunk]:
         self._ours.pop("stdin", Descriptor()).close()
         chunks = []
         for name, pipe in self._ours.items():  # One by one: eventlet names only one at a time.
-            if pipe.is_open() and descriptors.poll({pipe.number: descriptors.READ}, 0):
-                chunks.append((name, named(os.read, pipe.number, self._capacity)))
+            left = self._capacity  # What comes after that is an outsider's.
+            while (
+                left > 0 and pipe.is_open() and descriptors.poll({pipe.number: descriptors.READ}, 0)
+            ):
+                chunks.append((name, _read(pipe)))
+                left -= len(chunks[-1][1]) or left
         return [chunk for chunk in chunks if chunk[1]]
 
     def _transfer(self, events: dict[int, int], timeout: float) -> list[Chunk]:
         names = {pipe.number: name for name, pipe in self._ours.items() if pipe.is_open()}
         for number, name in names.items():
-            events[number] = descriptors.WRITE if name == "stdin" else descriptors.READ
+            if name != "stdin":
+                events[number] = descriptors.READ
+            elif self._typist and not self._input and (pause := self._typist.pause()) > 0:
+                timeout = min(timeout, pause)
+            else:
+                events[number] = descriptors.WRITE
         chunks = []
         for number in descriptors.poll(events, timeout):
             if number == self._exit.number:
@@ -77,20 +110,42 @@ class Pump:
                 continue
             if names[number] == "stdin":
                 self._feed(pipe)
-            elif chunk := named(os.read, number, _CHUNK):
+            elif chunk := _read(pipe):
                 chunks.append((names[number], chunk))
-            else:
-                pipe.close()
+                if self._typist:
+                    self._typist.see(chunk)
         return chunks
 
     def _feed(self, pipe: Descriptor) -> None:
+        if self._typist and not self._input:
+            self._input = memoryview(self._typist.take())
+        is_last = not (self._typist and self._input)
         try:
             self._input = self._input[named(os.write, pipe.number, self._input) :]
-        except BrokenPipeError:  # The command need not read it all.
-            self._input = self._input[:0]
-        if not self._input:
+        except BlockingIOError:  # A terminal can say that it has room, and have none.
+            pass
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            self._input = self._input[:0]  # The command need not read it all.
+        if is_last and not self._input:
             pipe.close()
 
     def close(self) -> None:
-        for descriptor in (*self._ours.values(), *self._theirs, self._exit):
+        for descriptor in (*self._ours.values(), *self._theirs, self._exit, self._terminal):
             descriptor.close()
+
+
+def _read(pipe: Descriptor) -> bytes:
+    """Closes it at its end, which for a terminal is an error."""
+    try:
+        chunk: bytes = named(os.read, pipe.number, _CHUNK)
+    except OSError as error:
+        if error.errno == errno.EAGAIN:  # Someone has just opened the terminal again.
+            return b""
+        if error.errno != errno.EIO:
+            raise
+        chunk = b""
+    if not chunk:
+        pipe.close()
+    return chunk

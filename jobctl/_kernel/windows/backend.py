@@ -19,6 +19,7 @@ from .job_object import create_group as create_group
 from .job_object import open_group as open_group
 from .names import list_names as list_names
 from .port import port as port
+from .processes import program_name as program_name
 from .pump import Pump
 from .quirks import launchers
 from .system import processor_count as processor_count

@@ -75,6 +75,7 @@ class Events:
         self._inbox: deque[Message] = deque()
         self._ready: list[Report] = []
         self._is_attached = False
+        self.refused_forks = 0
         self.enclosing_ooms: tuple[int, int | None] = (0, None)
 
     def attach(self) -> None:
@@ -106,6 +107,7 @@ class Events:
                     self._refusals.add(self._job.key, pid, arrived)
             elif message in kinds:
                 self._ready.append((kinds[message], pid or None))
+                self.refused_forks += message == c.JOB_OBJECT_MSG_ACTIVE_PROCESS_LIMIT
             self._inbox.popleft()
 
     def _blame(self, pid: int) -> None:

@@ -230,6 +230,9 @@ class JobObject(Membership):
     def enclosing_ooms(self) -> tuple[int, int | None]:
         return self.events.enclosing_ooms
 
+    def refused_forks(self) -> int | None:
+        return self.events.refused_forks if self.has_reports else None
+
     def reports(self, *, promptly: bool) -> list[Report]:
         if self._is_shared_nest():
             self._catch_up_with_parent()

@@ -90,6 +90,13 @@ def image_path(process: int) -> str:
     return str(path.value)
 
 
+def program_name(pid: int) -> str:
+    """Empty if it cannot be read."""
+    with contextlib.suppress(OSError), kernel32.closing(open_process(pid, 0)) as process:
+        return image_path(process).rpartition("\\")[2]
+    return ""
+
+
 def descendants_of(root: int) -> list[int]:
     """Nearest first."""
     return descendants(root, family(root))

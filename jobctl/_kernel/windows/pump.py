@@ -15,7 +15,7 @@ from collections.abc import Callable
 from subprocess import Popen
 from typing import IO, Any
 
-from ..common import attempts
+from ..common import attempts, unsupported
 from ..protocol import Chunk
 from . import kernel32
 
@@ -26,7 +26,10 @@ _GRACE = 1  # How long a silent pipe may stay open after the tree has gone.
 
 class Pump:
     def __init__(self, options: dict[str, Any], data: bytes) -> None:
+        if options.get("pty"):
+            raise unsupported("give a command a terminal", "Popen cannot pass on a pseudoconsole.")
         self.options, self._data = options, data
+        self._shut: set[str] = set()
         self._closed = False
         self._chunks: queue.SimpleQueue[Chunk] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -57,7 +60,7 @@ class Pump:
     def _read(self, fd: int, name: str) -> None:
         chunk = b"?"
         while chunk and not self._closed:
-            chunk = os.read(fd, _CHUNK)
+            chunk = b"" if name in self._shut else os.read(fd, _CHUNK)
             self._chunks.put((name, chunk))
             self._room.get()
 
@@ -89,6 +92,9 @@ class Pump:
 
     def is_awaiting_output(self) -> bool:
         return bool(self._unfinished)
+
+    def shut(self, name: str) -> None:
+        self._shut.add(name)
 
     def drain(self) -> list[Chunk]:
         chunks: list[Chunk] = []
