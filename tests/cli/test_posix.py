@@ -16,8 +16,12 @@ def as_users_run_it(monkeypatch):
     monkeypatch.setitem(os.environ, "JOBCTL_TEST_STRICT", "1")
 
 
-def test_run_refuses_and_names_the_flag():
-    assert "--best-effort" in complaint(jobctl("run", "--", *exits_with(0)), 125)
+def test_a_timeout_needs_no_flag():
+    assert jobctl("run", "--timeout", "0.1", "--", "sleep", "600").returncode == 124
+
+
+def test_a_limit_is_refused_and_the_error_names_the_flag():
+    assert "--best-effort" in complaint(jobctl("run", "--cpu", "1", "--", *exits_with(0)), 125)
 
 
 def test_with_best_effort_it_runs_and_says_what_was_not_enforced():

@@ -31,19 +31,40 @@ DAEMON = ["env", "-i", "/bin/sh", "-c", "(setsid sh -c 'echo $$; exec sleep 600'
 BURN = "import time\nwhile time.process_time() < 0.4: pass"
 
 
+def as_users_run_it(code, *args, **options):
+    return script(code, *args, env=os.environ | {"JOBCTL_TEST_STRICT": "1"}, **options)
+
+
+def test_a_timeout_needs_no_option():
+    code = """
+        import jobctl
+        result = jobctl.run(["sleep", "600"], timeout=0.1)
+        print(result.reason, *result.unenforced)
+    """
+    assert as_users_run_it(code) == "timeout containment"
+
+
 def test_without_best_effort_nothing_is_pretended_and_the_error_names_that_way():
     code = """
         import jobctl
-        try:
-            jobctl.Job()
-        except jobctl.UnsupportedError as error:
-            print(error)
-        print({each.available for each in jobctl.capabilities().values()})
-        print(jobctl.Job(best_effort=True).mechanism)
+        with jobctl.Job() as job:
+            for attempt in (
+                lambda: jobctl.Job(memory="1Gi"),
+                lambda: jobctl.Job(resources={"limits": {"cpu": 1}}),
+                lambda: jobctl.Job(name="mine"),
+                lambda: jobctl.Job(max_pids=9, parent=job),
+                lambda: jobctl.limit_self(memory="1Gi"),
+                lambda: job.set_memory_limit("1Gi"),
+            ):
+                try:
+                    attempt()
+                except jobctl.UnsupportedError as error:
+                    print("best_effort=True" in str(error))
+            print(job.limits.memory)
+        found = jobctl.capabilities().values()
+        print(*{(each.available, "make a job" in each.reason) for each in found})
     """
-    message, *rest = script(code, env=os.environ | {"JOBCTL_TEST_STRICT": "1"}).splitlines()
-    assert "best_effort=True" in message
-    assert rest == ["{False}", "posix"]
+    assert as_users_run_it(code).splitlines() == [*["True"] * 6, "None", "(False, True)"]
 
 
 def test_with_no_limit_it_does_not_warn_and_says_what_it_lacks():
@@ -57,12 +78,14 @@ def test_with_no_limit_it_does_not_warn_and_says_what_it_lacks():
     assert member.wait() == -9
 
 
-def test_every_limit_warns_and_is_listed():
+def test_every_limit_is_listed_and_one_warning_says_what_is_done_instead():
     with pytest.warns(jobctl.UnenforcedLimitWarning) as caught:
         job = jobctl.Job(cpu=1, memory="1Gi", max_pids=9)
     with job:
         assert job.unenforced == {"containment", "limits.cpu", "limits.memory", "max_pids"}
-        assert ["watched" in str(each.message) for each in caught] == [False, has("watched"), False]
+        [message] = [str(each.message) for each in caught]
+        assert message.count("runs without it") + message.count("watches it") == 3
+        assert ("watches it" in message, "cgroup" in message) == (has("watched"), False)
         assert (job.limits.cpu, job.limits.max_pids) == (None, None)
         job.set_memory_limit(None)
         assert (job.limits.memory, "limits.memory" in job.unenforced) == (None, False)
@@ -191,3 +214,30 @@ def test_the_death_of_an_owner_in_the_middle_ends_all_below_it(job):
         daemon = Tracked(middle.stdout.readline())
     middle.kill()
     daemon.await_end()
+
+
+@needs("not watched")
+def test_a_member_that_has_stopped_is_not_taken_for_gone(job, outsider, monkeypatch):
+    waitid = os.waitid  # macOS's reports stops, whatever it is asked for.
+    monkeypatch.setattr(os, "waitid", lambda kind, pid, how: waitid(kind, pid, how | os.WSTOPPED))
+    job.assign(member := outsider())
+    job.suspend()
+    waitid(os.P_PID, member.pid, os.WSTOPPED | os.WNOWAIT)
+    assert job.pids() == [member.pid]
+
+
+@pytest.mark.parametrize("has_waitid", [True, False])
+def test_a_command_can_use_the_terminal_and_its_owner_has_it_afterwards(has_waitid):
+    code = f"""
+        import os, pty
+        if not {has_waitid}:
+            del os.waitid
+        pid, terminal = pty.fork()
+        if not pid:
+            import jobctl
+            result = jobctl.run("stty -echo; read -r line; exit $line", shell=True, timeout=30)
+            os._exit(result.returncode + (os.tcgetpgrp(0) != os.getpgrp()))
+        os.write(terminal, b"40\\n")
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    """
+    assert script(code) == "40"

@@ -58,7 +58,6 @@ class _Holding:
     def __init__(self, process: Process) -> None:
         self.process, self.folder = process, str(process.pid)
         self.is_fork = self.is_borrowed = False
-        self.program: object = None
         self.private = self.swap = self.shared = self.file = self.record = self.faults = 0
         self.inherited: int | None = None  # A fork can have no more than this from its parent.
         # When pages were last divided: what went to others, and its own parts.
@@ -81,6 +80,8 @@ class Scales:
 
     def __init__(self, walker: Walker, tree: Tree, root: int) -> None:
         self._read, self._tree, self.root = walker.read, tree, root
+        self._known: dict[Process, _Holding] = {}
+        self._programs: set[object] = set()
         self._next_division = 0.0
         self.parts: dict[int, int] = {}  # By pid.
         self.required = self.shared = self.swap = self.file = 0
@@ -130,38 +131,46 @@ class Scales:
     def _holdings(self) -> list[_Holding]:
         """Those of the members that have memory of their own, newly read."""
         members, found = self._tree.members, []
-        programs: set[object] = set()
-        outsiders: set[object] = set()
+        before, self._known, self._programs = self._known, {}, set()
         self.spike = self.proven_peak = faults = 0
-        for pid, process in members.items():
-            stat = process.stat
-            faults += stat.faults + stat.childrens_faults
-            if process.is_doomed or not stat.is_alive:
-                continue
-            each = process.notes.get(self) or process.notes.setdefault(self, _Holding(process))
-            assert isinstance(each, _Holding)
-            is_fork, is_lent = False, False
-            if stat.is_sparse or not stat.has_called_exec:
-                inside = members.get(stat.parent)
-                parent = inside.stat if inside else Stat(self._read(f"{stat.parent}/stat"))
-                each.program = self._program(pid, stat)
-                parents = self._program(stat.parent, parent)
-                is_alike = each.program == parents or bool(inside and not parents)
-                is_fork = is_alike or each.program in programs or not stat.is_sparse
-                is_fork &= pid != self.root
-                programs.add(each.program)
-                if is_fork and is_alike:
-                    is_fresh = stat.faults < _FEW_FAULTS and not parent.is_sparse
-                    is_lent = is_fresh or stat.sizes == parent.sizes
-                    outsiders.update(() if inside else [each.program])
-            self._update(each, is_fork)
-            found += [] if is_lent else [each]
-        if self.root not in members and any(each.is_fork for each in found):
-            outsiders.add(self._program(self.root, Stat(self._read(f"{self.root}/stat"))))
+        for process in members.values():
+            if process.stat.is_alive and not process.is_doomed:
+                each = self._known[process] = before.get(process) or _Holding(process)
+                is_fork, is_lent = self._classify(each)
+                self._update(each, is_fork)
+                if not is_lent:
+                    found.append(each)
         for each in found:
-            each.is_borrowed = each.is_fork and each.program in outsiders
+            if each.record:  # Or it is exiting, and what its last faults brought was never seen.
+                faults += each.faults + each.process.stat.childrens_faults
+            self._most_private = max(self._most_private, 0 if each.is_fork else each.private)
+            self._most_file = max(self._most_file, each.file)
+            self._record = max(self._record, each.record)
         self._most_faults = max(self._most_faults, faults)
         return found
+
+    def _classify(self, each: _Holding) -> tuple[bool, bool]:
+        """Whether it is a fork, and whether it may have only been lent its memory, by vfork."""
+        process, members = each.process, self._tree.members
+        stat, inside = process.stat, members.get(process.stat.parent)
+        if process.pid == self.root or (stat.has_called_exec and not stat.is_sparse):
+            each.is_borrowed = False
+            return False, False
+        parent = inside.stat if inside else Stat(self._read(f"{stat.parent}/stat"))
+        program, parents = self._program(process.pid, stat), self._program(stat.parent, parent)
+        is_alike = program == parents if program and parents else bool(inside)
+        is_fork = not stat.is_sparse or is_alike or program in self._programs
+        self._programs.add(program)
+        if inside:
+            is_borrowed = inside in self._known and self._known[inside].is_borrowed
+        elif self.root in members:
+            is_borrowed = False
+        else:
+            owners = self._program(self.root, Stat(self._read(f"{self.root}/stat")))
+            is_borrowed = process.was_added or is_alike or bool(program and program == owners)
+        each.is_borrowed = is_fork and (is_borrowed or each.is_borrowed)
+        is_fresh = stat.faults < _FEW_FAULTS and not parent.is_sparse
+        return is_fork, is_fork and is_alike and (is_fresh or stat.sizes == parent.sizes)
 
     def _program(self, pid: int, stat: Stat) -> object:
         """The same for all the forks that come of one ``exec``. Empty where it is hidden."""
@@ -190,20 +199,26 @@ class Scales:
             each.private = each.shared = each.file = each.record = 0
             each.inherited = each.others = None
         if is_fork:
-            each.inherited = min(private, private if each.inherited is None else each.inherited)
+            most = self._most_inherited(process) if each.inherited is None else each.inherited
+            each.inherited = min(private, most)
         # A new record shows a spike, however brief. An old one may be from before it joined.
         faults = process.stat.faults
         if record > each.record and (each.record or not (is_fork or process.joined)):
             most = record - max(file, each.file) - max(shared, each.shared)
             self.spike = max(self.spike, most - private)
+            if most > private:  # The spike may have come since its faults were read.
+                faults = max(faults, Stat(self._read(f"{process.pid}/stat")).faults)
             rise = record - (each.private + each.shared + each.file)
             proven = min(each.private + _allocated(rise, faults - each.faults), most)
             self.proven_peak = max(self.proven_peak, 0 if is_fork else proven)
         each.private, each.shared, each.file, each.is_fork = private, shared, file, is_fork
         each.record, each.faults = record, faults
-        if not is_fork:
-            self._most_private = max(self._most_private, private)
-        self._most_file, self._record = max(self._most_file, file), max(self._record, record)
+
+    def _most_inherited(self, fork: Process) -> int:
+        """It may have grown before it was seen, but had no more than its parent has ever had."""
+        parent = self._tree.members.get(fork.stat.parent)
+        each = self._known.get(parent) if parent and parent.stat.name == fork.stat.name else None
+        return each.record + each.swap if each and each.record else sys.maxsize
 
     def _divide(self, holdings: list[_Holding]) -> None:
         began = time.thread_time()

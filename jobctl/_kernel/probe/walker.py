@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 import time
@@ -25,15 +26,20 @@ _MOST_PROOFS = 20
 class Stat:
     """The fields of ``/proc/PID/stat``. With no text, those of a process that sleeps."""
 
-    __slots__ = ("_fields", "parent", "state")
+    __slots__ = ("_fields", "_head", "parent", "state")
 
     def __init__(self, text: str) -> None:
         # The command's name comes before these. It may hold anything, brackets included.
-        self._fields = text.rpartition(")")[2].split() or _HIDDEN
+        self._head, _, rest = text.rpartition(")")
+        self._fields = rest.split() or _HIDDEN
         self.state, self.parent = self._fields[0], self._field(4)
 
     def _field(self, number: int) -> int:
         return int(self._fields[number - 3])  # proc(5) counts the state as the third.
+
+    @property
+    def name(self) -> str:
+        return self._head.partition("(")[2]
 
     @property
     def has_called_exec(self) -> bool:
@@ -111,8 +117,7 @@ class Process:
     def __init__(self, pid: int, stat: Stat, tree: Tree) -> None:
         self.pid, self.stat, self.tree, self.birth = pid, stat, tree, stat.birth
         self.joined = 0  # As a birth. The children that it had by then did not come with it.
-        self.is_doomed = False
-        self.notes: dict[object, object] = {}  # For those who measure it.
+        self.was_added = self.is_doomed = False  # It was not born inside. It is being killed.
         # What its trees have been charged, as in `Stat.seconds`.
         self.own, self.childrens = [0.0, 0.0], [0.0, 0.0]
 
@@ -133,22 +138,18 @@ class Walker:
     """A process is judged when it is first seen, and a member stays one until it has gone.
 
     ``read`` takes a path under /proc, and gives "" for a process that has gone or is hidden.
-    ``by_mark`` may know the tree of one whose parent has gone. For one that has gone itself, it
-    raises ``ProcessLookupError``.
     """
 
-    def __init__(
-        self, read: Callable[[str], str], by_mark: Callable[[int], Tree | None] = lambda pid: None
-    ) -> None:
-        self.read, self._by_mark = read, by_mark
+    def __init__(self, read: Callable[[str], str]) -> None:
+        self.read = read
         self.members: dict[int, Process] = {}
-        self._judged = {os.getpid()}
+        self._judged: set[int] = set()
         self._starting: dict[int, float] = {}  # Outsiders that may yet get a mark, and until when.
-        self._newest, self._next_listing = self._newest_pid(), 0.0
+        self._newest, self._next_listing = 0, 0.0
 
     def pass_over_everyone(self) -> None:
         """When no process can be a member yet."""
-        self._newest, self._starting = self._newest_pid(), {}
+        self._newest, self._starting, self.members = self._newest_pid(), {}, {}
         self._judged = self._list() or set()
 
     def add(self, pid: int, tree: Tree, *, with_its_past: bool = False) -> Process:
@@ -160,9 +161,9 @@ class Walker:
             process = Process(pid, stat, tree)
             if not with_its_past:
                 process.charge(_own_seconds(pid, stat), stat.childrens_seconds, [])
-                if sys.platform == "linux":
-                    process.joined = int(time.clock_gettime(time.CLOCK_BOOTTIME) / TICK)
-        process.tree, process.stat = tree, stat
+        if not with_its_past and sys.platform == "linux":
+            process.joined = int(time.clock_gettime(time.CLOCK_BOOTTIME) / TICK)
+        process.tree, process.stat, process.was_added = tree, stat, True
         return self._enter(process)
 
     def _enter(self, process: Process) -> Process:
@@ -206,19 +207,21 @@ class Walker:
         before it shows, and a container may fake the latest.
         """
         before, newest, now = self._newest, self._newest_pid(), time.monotonic()
-        born = range(before + 1 if before <= newest else 1, newest + 1)
-        if newest < before:
-            self._judged = {pid for pid in self._judged if pid <= before}
-        self._judged.difference_update(born if len(born) < len(self._judged) else self._in(born))
-        self._judged.add(os.getpid())
+        born = range(before + 1 if before <= newest else 1, newest + 1) if before else range(0)
+        is_followed = 0 < before <= newest and len(born) <= _MOST_GUESSES
+        if is_followed:
+            self._judged.difference_update(born)
+        elif newest:  # Any of these may be a new process with an old pid.
+            self._judged = {pid for pid in self._judged if pid <= before and pid not in born}
         new = {pid for pid in born[-_MOST_GUESSES:] if cpu_clock(pid) is not None}
         is_sure = newest == before
-        is_followed = 0 < before <= newest and len(born) <= _MOST_GUESSES
         if (in_full or not is_followed or now >= self._next_listing) and (listed := self._list()):
             self._judged &= listed
             new, is_sure = new | listed, before <= newest
+        # The kernel lets the calling thread's id stand for its process.
+        new = new - self._judged - {os.getpid(), _thread.get_native_id()}
         self._starting = {pid: end for pid, end in self._starting.items() if now < end}
-        new = (new - self._judged) | self._starting.keys()
+        new.update(pid for pid in self._starting if self.by_mark(pid)[0])
         texts = {pid: self.read(f"{pid}/stat") for pid in new}
         stats = {pid: Stat(text) for pid, text in texts.items()}
         for pid in sorted(new, key=lambda pid: (stats[pid].birth, pid)):  # Parents first.
@@ -226,28 +229,32 @@ class Walker:
         self._newest = newest
         return is_sure
 
-    def _in(self, pids: range) -> list[int]:
-        return [pid for pid in self._judged if pid in pids]
+    def by_mark(self, pid: int) -> tuple[Tree | None, bool]:
+        """The tree of one that may have lost its parent, and whether it was there to be asked."""
+        return None, True
+
+    def may_get_a_mark(self, stat: Stat) -> bool:
+        return False
+
+    def is_there(self, pid: int) -> bool:
+        """For one that /proc does not show."""
+        return cpu_clock(pid) is not None
 
     def _judge(self, pid: int, stat: Stat, now: float) -> bool:
         """False if it has gone."""
-        end, is_there = self._starting.pop(pid, None), True
-        if known := self.members.get(pid):
-            if stat.birth in (known.birth, 0):
-                self._judged.add(pid)
-                return True
+        self._starting.pop(pid, None)
+        known, (tree, is_there) = self.members.get(pid), self.by_mark(pid)
+        self._judged.add(pid)
+        if known and stat.birth in (known.birth, 0):
+            return True
+        if known:
             self._remove(known)
-        try:
-            tree = self._by_mark(pid)
-        except ProcessLookupError:
-            tree, is_there = None, False
-        if not (tree or end) and (parent := self.members.get(stat.parent)):
-            tree = parent.tree if stat.birth >= parent.joined else None
+        if (parent := self.members.get(stat.parent)) and stat.birth >= parent.joined:
+            tree = tree or parent.tree
         if tree:
             self._enter(Process(pid, stat, tree))
-        elif is_there and not stat.has_called_exec:
-            self._starting[pid] = end or now + _START_SECONDS
-        self._judged.add(pid)
+        elif self.may_get_a_mark(stat):
+            self._starting[pid] = now + _START_SECONDS
         return is_there
 
     def update(self, tree: Tree) -> list[int]:
@@ -267,7 +274,7 @@ class Walker:
                 is_over = stat.state == "X" or not (stat.is_alive or stat.parent in self.members)
                 if is_over or stat.birth != process.birth:
                     gone[pid] = process
-            elif cpu_clock(pid) is None:
+            elif not self.is_there(pid):
                 gone[pid] = process
         for process in reversed(gone.values()):
             if parent := self.members.get(process.stat.parent):

@@ -16,7 +16,7 @@ import sys
 assert sys.platform == "linux"
 
 from ..probe.walker import Stat, Tree, Walker
-from ..unix import procfs
+from ..unix import descriptors, procfs
 
 # RLIMIT_LOCKS, and RLIMIT_RSS for where that is refused, with their names in /proc/PID/limits.
 _LIMITS = {10: "Max file locks", 5: "Max resident set"}
@@ -76,11 +76,11 @@ def _marks_on(pid: int) -> list[int]:
     return [_SPAN + value % _SPAN for value in found if _SPAN <= value < 3 * _SPAN]
 
 
-class Marks:
-    """Those of this process's jobs, and the walker that goes by them."""
+class MarkWalker(Walker):
+    """Gives out the marks of this process's jobs, and goes by them."""
 
     def __init__(self) -> None:
-        self.walker = Walker(procfs.read, self._tree_of)
+        super().__init__(procfs.read)
         self._trees: dict[int, Tree] = {}
         self._owners: dict[int, Tree] = {}  # By signature: members that have had jobs.
         # An exec keeps the signature, and the last program's members may still be there.
@@ -88,7 +88,7 @@ class Marks:
 
     def give(self, tree: Tree) -> int:
         if not self._trees:
-            self.walker.pass_over_everyone()
+            self.pass_over_everyone()
         first = _SPAN + _JOBS * _signature(os.getpid(), Stat(procfs.read("self/stat")).birth)
         marks = (first + serial % _JOBS for serial in self._serials)
         mark = next(mark for mark in marks if mark not in self._trees)
@@ -98,16 +98,29 @@ class Marks:
     def take_back(self, mark: int) -> None:
         tree = self._trees.pop(mark)
         self._owners = {key: each for key, each in self._owners.items() if each is not tree}
-        self.walker.release(tree)
+        self.release(tree)
 
-    def _tree_of(self, pid: int) -> Tree | None:
-        for mark in _marks_on(pid):
-            if tree := self._trees.get(mark) or self._tree_of_owner((mark - _SPAN) // _JOBS):
-                return tree
-        return None
+    def by_mark(self, pid: int) -> tuple[Tree | None, bool]:
+        try:
+            marks = _marks_on(pid)
+        except ProcessLookupError:
+            return None, False
+        trees = (self._trees.get(m) or self._tree_of_owner((m - _SPAN) // _JOBS) for m in marks)
+        return next(filter(None, trees), None), True
+
+    def may_get_a_mark(self, stat: Stat) -> bool:
+        return not stat.has_called_exec  # A fork of the owner may be starting it in a job.
+
+    def is_there(self, pid: int) -> bool:
+        """Under ``hidepid``, only a pidfd tells a zombie from a live process."""
+        if not super().is_there(pid):
+            return False
+        with contextlib.suppress(OSError), contextlib.closing(descriptors.pidfd(pid)) as process:
+            return not descriptors.poll({process.fileno(): descriptors.READ}, 0)
+        return super().is_there(pid)
 
     def _tree_of_owner(self, signature: int) -> Tree | None:
-        for pid, member in self.walker.members.items():
+        for pid, member in self.members.items():
             if _signature(pid, member.birth) == signature and pid != os.getpid():
                 self._owners[signature] = member.tree
                 break

@@ -30,6 +30,7 @@ from . import marks
 from .job import FollowedJob, NoControls, lock, locked, others, report_usage
 
 _LEAST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
+_EMPTY_PAUSE = 1  # A fork of the owner may start a command in a job that is empty.
 _FASTEST_GROWTH = 2 << 30  # Bytes a second, by which the next check is timed.
 _REST = 20  # Far from its limit, a tree is checked for at most a twentieth of the time.
 _STILL_SECONDS = 0.05  # A running process's clock moves only at the kernel's ticks.
@@ -46,13 +47,15 @@ class Watch:
 
     def __init__(self) -> None:
         self.jobs: dict[Tree, WatchedJob] = {}
+        self.walker = marks.MarkWalker()
+        self.exits: deque[Callable[[], None]] = deque()  # Added by any thread that waits.
         self._due = math.inf
         self.open, self.close = port().open, port().close
         self.wake, self.flush = port().wake, port().flush
 
-    @functools.cached_property
-    def marks(self) -> marks.Marks:
-        return marks.Marks()
+    def settle_exits(self) -> None:
+        while self.exits:
+            self.exits.popleft()()
 
     def hurry(self, due: float) -> None:
         if due < self._due:
@@ -63,10 +66,11 @@ class Watch:
         keys = port().wait(max(min(timeout, self._due - time.monotonic()), 0))
         if (now := time.monotonic()) >= self._due:
             with lock():
-                self.marks.walker.look()
+                self.walker.look()
                 jobs = [job for tree, job in self.jobs.items() if tree.members or tree.unproven]
                 keys |= {job.key for job in jobs if job.due <= now and job.check()}
-                self._due = min((job.due for job in jobs), default=math.inf)
+                latest = now + _EMPTY_PAUSE if self.jobs else math.inf
+                self._due = min([latest, *(job.due for job in jobs)])
         return keys
 
 
@@ -130,7 +134,7 @@ class ThreadControls(NoControls):
         if is_lower and (self._job.query_memory().required_bytes or 0) > size:
             raise memory_is_held(size)
         self.watched_memory = size
-        locked(self._job.stir)
+        locked(lambda: self._job.stir(time.monotonic()))
         return True
 
 
@@ -139,22 +143,22 @@ class WatchedJob(FollowedJob):
 
     def __init__(self, why: str, settings: Settings, parent: Group | None) -> None:
         self.controls = ThreadControls(why, self)
-        self.due = self._joined = self._moved = self._clocks = self._pause = 0.0
+        self.due = self._stirred = self._moved = self._clocks = 0.0
+        self._pause = _LEAST_PAUSE
         self._peak = self._run_peak = 0
         self._is_over = self._has_been_used = False
         self._is_running = settings.is_private
         self._is_inherited = False
         self._reports: list[Report] = []
-        self._exits: deque[tuple[Process, resource.struct_rusage]] = deque()
         self._callers_limits: dict[int, tuple[int, int]] = {}
         with lock():
-            self._walker = watch.marks.walker
             # As a cgroup would, it nests in the job that holds the caller.
             super().__init__(settings, parent or self._job_of(os.getpid()))
             self._tree: Tree = Tree(self.parent._tree if self.parent else None)
-            self._scales = Scales(self._walker, self._tree, os.getpid())
-            self._mark = watch.marks.give(self._tree)
+            self._scales = Scales(watch.walker, self._tree, os.getpid())
+            self._mark = watch.walker.give(self._tree)
             watch.jobs[self._tree] = self
+            watch.hurry(time.monotonic() + _EMPTY_PAUSE)
         try:
             self._order = watchdog.Order.for_marks(marks.values(self._mark))
         except BaseException:
@@ -163,19 +167,20 @@ class WatchedJob(FollowedJob):
             raise
 
     def _job_of(self, pid: int) -> WatchedJob | None:
-        member = self._walker.members.get(pid)
+        member = watch.walker.members.get(pid)
         return watch.jobs.get(member.tree) if member else None
 
     def spawn(self, args: Any, options: dict[str, Any], start: Start) -> Popen[Any]:
         def join(pid: int) -> None:
             with lock():
-                joined[pid] = self._add(pid, is_new=True)
+                member = self._add(pid, is_new=True)
+                joined[pid] = functools.partial(self._settle_exit, member, self._stirred)
 
         def note_exit(pid: int, usage: resource.struct_rusage) -> None:
-            if pid in joined:  # This is in whichever thread waits for the command.
-                self._exits.append((joined[pid], usage))
+            if pid in joined:
+                watch.exits.append(functools.partial(joined[pid], usage))
 
-        joined: dict[int, Process] = {}
+        joined: dict[int, Callable[[resource.struct_rusage], None]] = {}
         process = spawning.spawn(args, options, start, join=join, is_suspended=self.is_suspended)
         report_usage(process, note_exit)
         return process
@@ -185,7 +190,7 @@ class WatchedJob(FollowedJob):
         os.kill(pid, 0)  # One that is not ours to end is refused now.
         refusals: list[OSError] = []
         with lock():
-            self._walker.look()  # Its children so far are judged before it is a member.
+            watch.walker.look()  # Its children so far are judged before it is a member.
             if pid == os.getpid():
                 self._callers_limits = self._callers_limits or marks.of_caller()
             self._move(pid)
@@ -217,10 +222,11 @@ class WatchedJob(FollowedJob):
     def _add(self, pid: int, *, is_new: bool) -> Process:
         marks.put(pid, self._mark)
         self.controls.apply_to(pid)
-        process = self._walker.add(pid, self._tree, with_its_past=is_new)
+        process = watch.walker.add(pid, self._tree, with_its_past=is_new)
+        now = time.monotonic()
         for job in self.lineage():
             job._has_been_used = True
-            job.stir()
+            job.stir(now)
         return process
 
     def claim_run(self) -> Callable[[], None] | None:
@@ -231,22 +237,21 @@ class WatchedJob(FollowedJob):
         return sorted(locked(self._update))
 
     def _update(self) -> list[int]:
-        pids = self._walker.live(self._tree)
-        self._settle_exits()
+        pids = watch.walker.live(self._tree)
+        watch.settle_exits()
         return pids
 
-    def _settle_exits(self) -> None:
+    def _settle_exit(self, command: Process, began: float, usage: resource.struct_rusage) -> None:
         """``wait4`` knows what a command did after it was last seen."""
-        for job in self.subtree():
-            while job._exits:
-                process, usage = job._exits.popleft()
-                self._walker.update(process.tree)
-                # A tree that holds the caller gets this time with that of its other children.
-                trees = [tree for tree in process.tree.lineage if os.getpid() not in tree.members]
-                totals = usage.ru_utime + usage.ru_stime, usage.ru_stime
-                process.charge(map(float.__sub__, totals, process.childrens), (), trees)
-                for each in job.lineage():
-                    each._note_last_peak(usage)
+        if command.pid in command.tree.members:
+            watch.walker.update(command.tree)
+        # A tree that holds the caller gets this time with that of its other children.
+        trees = [tree for tree in command.tree.lineage if os.getpid() not in tree.members]
+        totals = usage.ru_utime + usage.ru_stime, usage.ru_stime
+        command.charge(map(float.__sub__, totals, command.childrens), (), trees)
+        for job in self.lineage():
+            if job._stirred == began:  # Or its peak would be held against another command or limit.
+                job._note_last_peak(usage)
 
     def _note_last_peak(self, usage: resource.struct_rusage) -> None:
         record, faults = usage.ru_maxrss << 10, usage.ru_minflt + usage.ru_majflt
@@ -282,12 +287,12 @@ class WatchedJob(FollowedJob):
 
     def begin_peak(self) -> None:
         with lock():
-            self._settle_exits()
-            self._run_peak, self._is_over = 0, False
+            watch.settle_exits()
+            self._run_peak = self._stirred = 0
             self._scales.forget()
 
     def peak_bytes(self) -> int | None:
-        locked(self._settle_exits)
+        locked(watch.settle_exits)
         return self._run_peak or None
 
     def query_memory(self) -> MemoryUsage:
@@ -315,10 +320,10 @@ class WatchedJob(FollowedJob):
         self._peak = max(self._peak, required + scales.file)
         return required
 
-    def stir(self) -> None:
-        """Something has changed, so check often for a while."""
-        self._joined = self._moved = time.monotonic()
-        self.due = self._joined + _LEAST_PAUSE
+    def stir(self, now: float) -> None:
+        """There is a new member or limit, so check often for a while."""
+        self._stirred = self._moved = now
+        self.due, self._is_over = now + _LEAST_PAUSE, False
         watch.hurry(self.due)
 
     def check(self) -> bool:
@@ -333,16 +338,16 @@ class WatchedJob(FollowedJob):
             self.due = (now // step + 1) * step
             return bool(self._reports)
         began = time.thread_time()
-        pids = self._walker.update(tree) or self._update()
-        self._settle_exits()
+        pids = watch.walker.update(tree) or self._update()
+        watch.settle_exits()
         # Dividing shared pages is slow, and is urgent only if they could decide the matter.
         required = self._weigh(afresh=self._scales.ceiling > (limit or math.inf))
-        if limit is None or required <= limit:
-            self._is_over &= bool(self._reports)
-        elif not (self.controls.oom_ends_tree or self._is_inherited):
-            self._kill_largest()
+        if limit and not (self.controls.oom_ends_tree or self._is_inherited):
+            self._is_over &= required > limit
+            if required > limit:
+                self._kill_largest()
         cost = time.thread_time() - began
-        at_ease = max(min((now - self._joined) / 4, _LONGEST_PAUSE), _REST * cost)
+        at_ease = max(min((now - self._stirred) / 4, _LONGEST_PAUSE), _REST * cost)
         until_full = ((limit or math.inf) - required) / _FASTEST_GROWTH
         self._pause = max(min(at_ease, until_full), _LEAST_PAUSE, 2 * cost)
         self.due = time.monotonic() + self._pause
@@ -361,7 +366,7 @@ class WatchedJob(FollowedJob):
 
     def reports(self, *, promptly: bool) -> list[Report]:
         with lock():
-            self._settle_exits()
+            watch.settle_exits()
             reports, self._reports = self._reports, []
             return reports
 
@@ -399,4 +404,4 @@ class WatchedJob(FollowedJob):
         finally:
             with lock():
                 del watch.jobs[self._tree]
-                watch.marks.take_back(self._mark)
+                watch.walker.take_back(self._mark)
