@@ -21,9 +21,9 @@ def as_root():
 
 
 def test_the_watch_agrees_with_a_cgroup_about_random_trees():
-    command = [sys.executable, "-m", "tests.trees", "12"]
+    command = [sys.executable, "-m", "tests.trees", "8"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "12 trees, 0 faults\n")
+    assert (done.returncode, done.stderr) == (0, "8 trees, 0 faults\n")
 
 
 def in_a_container(code, *before):

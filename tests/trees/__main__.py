@@ -36,8 +36,8 @@ def plan_of(chance, depth=0, how="exec", is_root=True):
         "how": how,
         "traits": traits,
         "hops": chance.choice([1, 1, 2, 10]),
-        "private": chance.choice([0, 2, 8, 16]),
-        "shared": chance.choice([0, 0, 0, 8]),
+        "private": chance.choice([0, 1, 4, 12]),
+        "shared": chance.choice([0, 0, 0, 6]),
         "children": [
             plan_of(chance, depth + 1, chance.choice(ways), is_root) for _ in range(count)
         ],

@@ -21,7 +21,7 @@ from typing import Any
 
 from ..._values.records import MemoryUsage, ProcessUsage
 from ..common import attempts, descendants, memory_is_held, unsupported
-from ..probe.memory import Scales
+from ..probe.memory import Scales, sizes
 from ..probe.walker import Process, Tree, cpu_clock
 from ..protocol import Group, Report, Settings, Start
 from ..unix import procfs, signals, spawning, threads, watchdog
@@ -144,7 +144,7 @@ class WatchedJob(FollowedJob):
     def __init__(self, why: str, settings: Settings, parent: Group | None) -> None:
         self.controls = ThreadControls(why, self)
         self.due = self._stirred = self._moved = self._clocks = 0.0
-        self._pause = _LEAST_PAUSE
+        self._idle_pause = _LEAST_PAUSE
         self._peak = self._run_peak = 0
         self._is_over = self._has_been_used = False
         self._is_running = settings.is_private
@@ -256,7 +256,7 @@ class WatchedJob(FollowedJob):
     def _note_last_peak(self, usage: resource.struct_rusage) -> None:
         record, faults = usage.ru_maxrss << 10, usage.ru_minflt + usage.ru_majflt
         # Linux begins a command's record at its parent's, so a smaller one is not its own.
-        if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+        if record > sizes(procfs.read("self/status"), ("VmHWM",))[0]:
             self._note_peak(self._scales.last_peak(record, faults))
         elif usage.ru_utime + usage.ru_stime < _BRIEF_SECONDS or not self._run_peak:
             # It had no time to reuse memory, so the pages that it touched are what it needed.
@@ -333,8 +333,8 @@ class WatchedJob(FollowedJob):
         if clocks != self._clocks or not tree.members:
             self._clocks, self._moved = clocks, now
         if now - self._moved > _STILL_SECONDS:  # What has not run cannot have grown.
-            pause = max(self._pause, _IDLE_PAUSES[limit is None] * len(watch.jobs))
-            step = 2.0 ** math.floor(math.log2(pause))  # So that idle jobs share their rounds.
+            pause = max(self._idle_pause, _IDLE_PAUSES[limit is None] * len(watch.jobs))
+            step = 2 ** (math.floor(2 * math.log2(pause)) / 2)  # So that idle jobs share rounds.
             self.due = (now // step + 1) * step
             return bool(self._reports)
         began = time.thread_time()
@@ -349,8 +349,8 @@ class WatchedJob(FollowedJob):
         cost = time.thread_time() - began
         at_ease = max(min((now - self._stirred) / 4, _LONGEST_PAUSE), _REST * cost)
         until_full = ((limit or math.inf) - required) / _FASTEST_GROWTH
-        self._pause = max(min(at_ease, until_full), _LEAST_PAUSE, 2 * cost)
-        self.due = time.monotonic() + self._pause
+        self._idle_pause = max(min(_LONGEST_PAUSE, until_full), _LEAST_PAUSE)
+        self.due = time.monotonic() + max(min(at_ease, until_full), _LEAST_PAUSE, 2 * cost)
         return bool(self._reports) or not pids
 
     def _kill_largest(self) -> None:
