@@ -60,7 +60,10 @@ def test_the_readmes_first_command_works_with_nothing_installed():
     output[0] = subprocess.check_output(words[-1:], text=True).strip()
 
     def shape(lines):
-        return [re.sub(r"(wall|CPU|peak memory|mechanism:) [\w.-]+", r"\1", line) for line in lines]
+        return [
+            re.sub(r"(wall|CPU|user|system|peak memory|mechanism:) [\w.-]+", r"\1", line)
+            for line in lines
+        ]
 
     assert shape((done.stdout + done.stderr).splitlines()) == shape(output)
 

@@ -18,6 +18,7 @@ from .objects import Object, Objects, is_object
 MAX_BLOCKS = 1000
 
 _AMOUNTS = ("cpu", "memory")
+_BLOCK_KEYS = ("resources", "computeResources")  # The second is Tekton's.
 _MAX_LISTED = 30
 _MAX_KEY_LENGTH = 100
 
@@ -99,11 +100,13 @@ def _names(owner: Object, last: str) -> tuple[str, ...]:
 
 def _in_values(top: Field, reader: BlockReader) -> Iterator[_Block]:
     nested = _search(top)
-    # The whole file is a block if it holds no other, or if it looks like one.
-    if not nested or ("resources" not in top.mapping() and _stray_key(top.mapping())):
+    keys = top.mapping()
+    # A file with no block in it is one, unless it has keys that could only be a chart's values.
+    is_block = not nested and all(_looks_like_block({key: None}) or key == "claims" for key in keys)
+    if is_block or (keys.keys().isdisjoint(_BLOCK_KEYS) and _stray_key(keys)):
         yield _Block((".",), partial(reader.block, top))
-    for keys, field, parent in nested:
-        yield _Block((".".join(keys) or ".",), partial(_read, reader, field, parent))
+    for path, field, parent in nested:
+        yield _Block((".".join(path) or ".",), partial(_read, reader, field, parent))
 
 
 _Found = tuple[tuple[str, ...], Field, dict[Any, Any]]  # The parent's path, the block, the parent.
@@ -123,7 +126,7 @@ def _walk(value: Any, owner: str, keys: tuple[str, ...]) -> Iterator[_Found]:
             if any(next(_walk({key: each}, owner, keys), None) for each in item.values):
                 raise Field(None, owner).error(item.message)
         # In a role's rules, `resources` is a list.
-        elif key == "resources" and not isinstance(item, list):
+        elif key in _BLOCK_KEYS and not isinstance(item, list):
             if not _is_volume_size(item):
                 yield keys, Field(item, owner, ".".join((*keys, key))), value
         elif isinstance(item, (dict, list)):
@@ -153,7 +156,7 @@ def _stray_key(parent: dict[Any, Any]) -> str | None:
 
     A chart can have its own values named ``limits`` or ``memory``, so the contents must fit too.
     """
-    holds_nothing_else = all(key in ("resources", *_AMOUNTS) for key in parent)
+    holds_nothing_else = all(key in (*_BLOCK_KEYS, *_AMOUNTS) for key in parent)
     for key, value in parent.items():
         if str(key).strip().removesuffix("s") in ("request", "limit"):
             if isinstance(value, RepeatedKey):

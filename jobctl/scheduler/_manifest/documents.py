@@ -3,12 +3,15 @@
 import importlib.util
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from .._checks import printable
-from .fields import MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, RepeatedKey
+from .fields import MAX_BYTES, MAX_DEPTH, TOO_DEEP, RepeatedKey
+
+_NOT_A_SPACE = re.compile(r"[^ \t\r\n]")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def _parse(data: bytes, name: str) -> list[Any]:
         raise ValueError(f"larger than {MAX_BYTES // 2**20} MiB")
     # JSON goes first, because PyYAML refuses some of it, such as indentation by tabs.
     try:
-        return [_parse_json(data)]
+        return _parse_json(data)
     except json.JSONDecodeError as error:
         problem = f"line {error.lineno}, column {error.colno}: {error.msg}"
     except UnicodeDecodeError as error:
@@ -68,33 +71,34 @@ def _parse(data: bytes, name: str) -> list[Any]:
     )
 
 
-def _parse_json(data: bytes) -> Any:
-    values = 0
-
-    def build(value: Any, place: str, depth: int) -> Any:
-        nonlocal values
-        if not isinstance(value, (list, tuple)):
-            return value
-        values += len(value) * (2 if isinstance(value, tuple) else 1)
-        if values >= MAX_VALUES:
-            raise ValueError(TOO_MANY)
-        if depth > MAX_DEPTH:
-            raise ValueError(TOO_DEEP)
-        if isinstance(value, list):
-            return [build(item, f"{place}[{i}]", depth + 1) for i, item in enumerate(value)]
-        mapping: dict[str, Any] = {}
-        for key, item in value:
-            built = build(item, f"{place}.{key[:40]}", depth + 1)
-            if key in mapping:
-                earlier = mapping[key]
-                repeats = earlier.values if isinstance(earlier, RepeatedKey) else [earlier]
-                repeats.append(built)
-                built = RepeatedKey(f"at {place or 'the top'}: duplicate key {key!r}", repeats)
-            mapping[key] = built
-        return mapping
-
+def _parse_json(data: bytes) -> list[Any]:
+    """As kubectl does, it takes several values, one after another."""
+    text = data.decode(json.detect_encoding(data), "surrogatepass")
+    # Objects are parsed as tuples of pairs, since a dict would hide a repeated key.
+    decoder, documents, end = json.JSONDecoder(object_pairs_hook=tuple), [], 0
     try:
-        # Objects are parsed as tuples of pairs, since a dict would hide a repeated key.
-        return build(json.loads(data, object_pairs_hook=tuple), "", 1)
+        while start := _NOT_A_SPACE.search(text, end):
+            document, end = decoder.raw_decode(text, start.start())
+            documents.append(_build(document, ()))
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
+    return documents
+
+
+def _build(value: Any, path: tuple[str | int, ...]) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    if len(path) >= MAX_DEPTH:
+        raise ValueError(TOO_DEEP)
+    if isinstance(value, list):
+        return [_build(item, (*path, index)) for index, item in enumerate(value)]
+    mapping: dict[str, Any] = {}
+    place = ""
+    for key, item in value:
+        built = _build(item, (*path, key))
+        if key in mapping:
+            place = place or "".join(f"[{p}]" if isinstance(p, int) else f".{p[:40]}" for p in path)
+            RepeatedKey.add(mapping, key, built, f"at {place or 'the top'}")
+        else:
+            mapping[key] = built
+    return mapping

@@ -12,12 +12,10 @@ from ... import Quantity
 from .._checks import printable
 
 # How large a document may be, in JSON and YAML alike.
-MAX_BYTES = 4 * 2**20
+MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 64
-MAX_VALUES = 250_000  # Keys count, and so does all that an alias stands for.
 
 TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
-TOO_MANY = f"more than {MAX_VALUES:,} values"
 
 
 _T = TypeVar("_T")
@@ -42,6 +40,13 @@ class RepeatedKey:
 
     message: str
     values: list[Any]
+
+    @classmethod
+    def add(cls, mapping: dict[Any, Any], key: object, value: object, place: str) -> None:
+        """Give a key that the mapping already has one more value."""
+        if not isinstance(earlier := mapping[key], cls):
+            mapping[key] = cls(f"{place}: duplicate key {key!r}", [earlier])
+        mapping[key].values.append(value)
 
     def __repr__(self) -> str:
         return "(repeated)"

@@ -1,21 +1,28 @@
 """Parsing YAML as Kubernetes does, within size limits. This needs the ``yaml`` extra."""
 
+import functools
 import json
 import re
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from .fields import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, RepeatedKey
+from .fields import MAX_DEPTH, TOO_DEEP, RepeatedKey
 
 if TYPE_CHECKING or not yaml.__with_libyaml__:
     from yaml import SafeLoader
 else:
     from yaml import CSafeLoader as SafeLoader
 
+MAX_ALIASED = 250_000  # Values that aliases may add to a file. Keys count.
+
 _CHARACTERS_PER_VALUE = 64  # Long text counts for more, since aliases can multiply it.
-_TEXT_TAGS = ("tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value")
+_TAG = "tag:yaml.org,2002:"
+_TEXT_TAGS = (f"{_TAG}str", f"{_TAG}timestamp", f"{_TAG}value", f"{_TAG}merge")
+_PLAIN_TAGS = (None, "!", f"{_TAG}map", f"{_TAG}seq")
+_SCALARS = yaml.SafeLoader("")  # For what it knows of scalars.
 _HINTS = {
     "{{": "If this is a Helm template, render it first with `helm template`.",
     "\n\t": "The file has a line indented with a tab, and YAML needs spaces.",
@@ -26,8 +33,7 @@ _HINTS = {
 
 def parse_yaml(data: bytes) -> list[Any]:
     try:
-        _check_shape(data)
-        return list(yaml.load_all(data, _Loader))
+        return list(_documents(yaml.parse(data, SafeLoader)))
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         # PyYAML quotes tags and anchors, and an unquoted password can look like either.
@@ -41,98 +47,103 @@ def parse_yaml(data: bytes) -> list[Any]:
     raise ValueError(" ".join([f"{problem}." if hints else problem, *hints]))
 
 
-class _Loader(SafeLoader):
-    def __init__(self, data: bytes) -> None:
-        super().__init__(data)
-        self._seen: set[yaml.Node] = set()
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        # Only once for each mapping: after a merge, its keys rightly repeat the merged ones.
-        if node not in self._seen:
-            self._seen.add(node)
-            _mark_repeated_keys(node)
-        super().flatten_mapping(node)
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if isinstance(node, _Repeats):
-            if node not in self.constructed_objects:
-                values = [self.construct_object(value, deep=True) for value in node.value]
-                self.constructed_objects[node] = RepeatedKey(node.message, values)
-            return self.constructed_objects[node]
-        # To Kubernetes a date, "=" and 12:30 are text. YAML 1.1 has a type for each.
-        if isinstance(node, yaml.ScalarNode) and (node.tag in _TEXT_TAGS or ":" in node.value):
-            return node.value
-        try:
-            return super().construct_object(node, deep)
-        except (ValueError, LookupError):
-            raise _problem(f"not a valid {node.tag.rpartition(':')[2]}", node) from None
-
-
-class _Repeats(yaml.Node):
-    """All the values of a repeated key."""
-
-    def __init__(self, key: yaml.Node) -> None:
-        super().__init__("", [], key.start_mark, key.end_mark)
-        place = f"line {key.start_mark.line + 1}, column {key.start_mark.column + 1}"
-        self.message = f"{place}: duplicate key {key.value!r}"
-
-
-def _mark_repeated_keys(mapping: yaml.MappingNode) -> None:
-    """PyYAML keeps the last of two equal keys, which could silently drop a limit."""
-    earlier: dict[str, yaml.Node] = {}
-    for position, (key, value) in enumerate(mapping.value):
-        if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
-            continue
-        if key.value not in earlier:
-            earlier[key.value] = value
-            continue
-        if not isinstance(earlier[key.value], _Repeats):
-            first, earlier[key.value] = earlier[key.value], _Repeats(key)
-            earlier[key.value].value.append(first)
-        earlier[key.value].value.append(value)
-        mapping.value[position] = key, earlier[key.value]
-
-
-@dataclass
+@dataclass(slots=True)
 class _Node:
-    anchor: str | None
-    values_before: int
+    value: Any
+    start: Any  # Its first event.
+    size: int = 1  # With aliases expanded, as is its height.
     height: int = 0
+    key: "_Node | None" = None  # In a mapping, the key that awaits its value.
+    merged: list[dict[Any, Any]] | None = None
 
 
-def _check_shape(data: bytes) -> None:
-    """Refuse what would be too deep or too large, before any of it is built."""
-    values = 0
-    anchors: dict[str | None, tuple[int, int]] = {}  # The size and height of what each stands for.
-    stack = [_Node(None, 0)]
-    for event in yaml.parse(data, SafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            stack.append(_Node(event.anchor, values, height=1))
-            values += 1
-            if len(stack) - 1 > MAX_DEPTH:
+def _documents(events: Iterable[yaml.Event]) -> Iterator[Any]:
+    """Not PyYAML's loader, which refuses an anchor that is defined again, and keeps the last of two
+    equal keys. It also takes several times the memory, and has no limit on depth or on aliases.
+    """
+    stack: list[_Node] = []
+    anchors: dict[str | None, _Node] = {}
+    aliased = 0
+    construct = functools.lru_cache(1024)(_construct)  # Most scalars are keys, and the same few.
+    for event in events:
+        if isinstance(event, yaml.ScalarEvent):
+            size = 1 + len(event.value) // _CHARACTERS_PER_VALUE
+            node = anchors[event.anchor] = _Node(_scalar(event, construct), event, size)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            if event.tag not in _PLAIN_TAGS:
+                raise _problem("a tag (!) that Kubernetes does not have", event)
+            if len(stack) >= MAX_DEPTH:
                 raise _problem(TOO_DEEP, event)
+            anchors.pop(event.anchor, None)
+            is_mapping = isinstance(event, yaml.MappingStartEvent)
+            stack.append(_Node({} if is_mapping else [], event, height=1))
             continue
-
-        if isinstance(event, yaml.CollectionEndEvent):
+        elif isinstance(event, yaml.CollectionEndEvent):
             node = stack.pop()
-            height = node.height
-            anchors[node.anchor] = values - node.values_before, height
+            anchors.setdefault(node.start.anchor, node)  # Unless a part of it has taken the name.
+            if node.merged:
+                node.value = {k: v for each in (*node.merged, node.value) for k, v in each.items()}
         elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchors or any(event.anchor == n.anchor for n in stack):
+            if event.anchor not in anchors:
                 raise _problem("an alias (*) does not name an earlier, complete value", event)
-            size, height = anchors[event.anchor]
-            values += size
-        elif isinstance(event, yaml.ScalarEvent):
-            size, height = anchors[event.anchor] = 1 + len(event.value) // _CHARACTERS_PER_VALUE, 0
-            values += size
+            node = anchors[event.anchor]
+            if (aliased := aliased + node.size) > MAX_ALIASED:
+                raise _problem(f"aliases (*) add more than {MAX_ALIASED:,} values", event)
+            if len(stack) + node.height > MAX_DEPTH:
+                raise _problem(TOO_DEEP, event)
         else:
+            anchors.clear()  # A document begins or ends.
             continue
+        if stack:
+            _add(stack[-1], node)
+        else:
+            yield node.value
 
-        if values > MAX_VALUES:
-            raise _problem(f"{TOO_MANY}, with aliases expanded", event)
-        if len(stack) - 1 + height > MAX_DEPTH:
-            raise _problem(TOO_DEEP, event)
-        stack[-1].height = max(stack[-1].height, height + 1)
+
+def _add(parent: _Node, node: _Node) -> None:
+    parent.size += node.size
+    parent.height = max(parent.height, node.height + 1)
+    if isinstance(parent.value, list):
+        parent.value.append(node.value)
+    elif (key := parent.key) is None:
+        if not isinstance(node.value, Hashable):
+            raise _problem("found unhashable key", node.start)
+        parent.key = node
+    elif key.value == "<<" and not key.start.style:
+        sources = node.value if isinstance(node.value, list) else [node.value]
+        if not all(isinstance(source, dict) for source in sources):
+            raise _problem("expected a mapping or list of mappings for merging", node.start)
+        parent.merged, parent.key = parent.merged or [], None
+        parent.merged += reversed(sources)  # The first of a list wins.
+    else:
+        parent.key = None
+        if key.value in parent.value:  # Keeping only the last could silently drop a limit.
+            mark = key.start.start_mark
+            place = f"line {mark.line + 1}, column {mark.column + 1}"
+            RepeatedKey.add(parent.value, key.value, node.value, place)
+        else:
+            parent.value[key.value] = node.value
+
+
+def _scalar(event: yaml.ScalarEvent, construct: Callable[[str | None, str], Any]) -> Any:
+    # To Kubernetes a date, "=" and 12:30 are text. YAML 1.1 has a type for each.
+    is_untagged = event.tag in (None, "!")
+    if ":" in event.value or (is_untagged and not event.implicit[0]):
+        return event.value
+    try:
+        return construct(None if is_untagged else event.tag, event.value)
+    except (ValueError, LookupError, yaml.YAMLError):
+        kind = "number" if is_untagged else "value for its tag (!)"
+        raise _problem(f"not a valid {kind}", event) from None
+
+
+def _construct(tag: str | None, text: str) -> Any:
+    tag = tag or _SCALARS.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+    if tag in _TEXT_TAGS:
+        return text
+    if tag.removeprefix(_TAG) not in ("null", "bool", "int", "float", "binary"):
+        raise ValueError
+    return _SCALARS.yaml_constructors[tag](_SCALARS, yaml.ScalarNode(tag, text))
 
 
 def _problem(problem: str, where: Any) -> yaml.MarkedYAMLError:
