@@ -24,6 +24,7 @@ OTHERS = {
     "recording": ["native"],
     "scheduling": ["native"],
     "overshoot": ["posix"],
+    "crowding": ["posix"],
 }
 SLOW = {"soak": ["native", "standin"], "advice": ["native"]}  # Only when they are named.
 

@@ -9,10 +9,10 @@ import threading
 import time
 from typing import Any
 
+from .._kernel.probe import serve
+from .._kernel.probe.rows import Row, Rows
 from .._runtime.interpreter import bare_command
 from .._runtime.steps import Bell
-from ._probe import serve
-from ._probe.rows import Row, Rows
 from ._recording import Recording
 from ._samples import Sample
 

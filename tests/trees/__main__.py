@@ -49,7 +49,7 @@ def run(seed, seconds, mechanism, **limits):
     with jobctl.Job(**limits) as job:
         assert job.mechanism.startswith(mechanism)
         command = [sys.executable, "-S", MEMBER, plan, str(seconds)]
-        result = job.run(command, timeout=60, linger=0)
+        result = job.run(command, stderr=PIPE, timeout=60, linger=0)
         return result, job.query_memory().peak_bytes, survivors()
 
 
@@ -82,7 +82,8 @@ def watch(options):
                 newcomer = subprocess.Popen(["sh", "-c", "sleep 0.03; sleep 0.03 && sleep 0.03"])
                 result, _, left = run(seed, seconds, "posix", memory=int(limit), best_effort=True)
                 harmed = newcomer.wait() or any(each.poll() is not None for each in bystanders)
-                if result.reason != reason or left or harmed:
+                has_failed = result.reason == "exited" and result.returncode
+                if result.reason != reason or has_failed or left or harmed:
                     faults += 1
                     print(
                         f"seed {seed}: {result.reason} at {result.peak_memory_bytes / MI:.1f}Mi "

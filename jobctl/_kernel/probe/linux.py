@@ -3,11 +3,11 @@
 import os
 import sys
 
+assert sys.platform != "win32"
+
 from .memory import Scales
 from .reading import Reading
 from .walker import Tree, Walker
-
-assert sys.platform != "win32"
 
 _NOISE_PAGES = 64
 

@@ -15,9 +15,9 @@ import os
 import sys
 import time
 
-from .walker import PAGE, Process, Stat, Tree, Walker
-
 assert sys.platform != "win32"
+
+from .walker import PAGE, Process, Stat, Tree, Walker
 
 _REST = 50  # After having pages divided, wait this many times as long as that took.
 _FEW_FAULTS = 64  # More than a child of vfork makes, and fewer than a fork that does anything.
@@ -85,7 +85,6 @@ class Scales:
         self._next_division = 0.0
         self.parts: dict[int, int] = {}  # By pid.
         self.required = self.shared = self.swap = self.file = 0
-        self.ceiling = 0  # If no page were shared.
         self.spike = 0  # How much more one process may have held since the last weighing.
         self.proven_peak = 0  # The most that one process has surely held since then.
         self.forget()
@@ -95,9 +94,12 @@ class Scales:
         self._most_faults = self._most_private = self._most_file = self._record = 0
 
     def weigh(self, *, afresh: bool = False, limit: int = sys.maxsize) -> int:
-        """Call just after the tree's update. Without ``afresh``, pages are divided only seldom."""
+        """Call just after the tree's update.
+
+        Pages are divided only seldom, unless that is asked for, or could show ``limit`` passed.
+        """
         holdings = self._holdings()
-        self.ceiling = sum(each.private + each.shared for each in holdings)
+        afresh |= sum(each.private + each.shared for each in holdings) > limit
         is_shared = any(e.is_fork for e in holdings) or sum(e.shared > 0 for e in holdings) > 1
         if is_shared and (afresh or time.monotonic() >= self._next_division):
             self._divide(holdings)
@@ -137,12 +139,10 @@ class Scales:
             if process.stat.is_alive and not process.is_doomed:
                 each = self._known[process] = before.get(process) or _Holding(process)
                 is_fork, is_lent = self._classify(each)
-                self._update(each, is_fork)
-                if not is_lent:
+                if self._update(each, is_fork) and not is_lent:
                     found.append(each)
         for each in found:
-            if each.record:  # Or it is exiting, and what its last faults brought was never seen.
-                faults += each.faults + each.process.stat.childrens_faults
+            faults += each.faults + each.process.stat.childrens_faults
             self._most_private = max(self._most_private, 0 if each.is_fork else each.private)
             self._most_file = max(self._most_file, each.file)
             self._record = max(self._record, each.record)
@@ -185,16 +185,18 @@ class Scales:
         made = min(shared, each.process.stat.faults * PAGE)
         return [anonymous + swap, swap, made, file + shared - made, record]
 
-    def _update(self, each: _Holding, is_fork: bool) -> None:
-        process = each.process
-        if process.stat.state == "Z":  # Its first thread has exited, and shows no memory.
+    def _update(self, each: _Holding, is_fork: bool) -> bool:
+        """False if it shows no memory, as one does that is exiting."""
+        process, each.folder = each.process, str(each.process.pid)
+        if process.stat.state == "Z":  # Its first thread has exited, but the others show it.
             try:
-                each.folder = f"{process.pid}/task/{os.listdir(f'/proc/{process.pid}/task')[-1]}"
+                each.folder += f"/task/{os.listdir(f'/proc/{process.pid}/task')[-1]}"
             except (OSError, IndexError):
-                return
-        else:
-            each.folder = str(process.pid)
+                each.folder = str(process.pid)
         private, each.swap, shared, file, record = self._status(each)
+        if not private:
+            each.record = 0
+            return False
         if each.is_fork and not is_fork:  # It has called exec.
             each.private = each.shared = each.file = each.record = 0
             each.inherited = each.others = None
@@ -213,6 +215,7 @@ class Scales:
             self.proven_peak = max(self.proven_peak, 0 if is_fork else proven)
         each.private, each.shared, each.file, each.is_fork = private, shared, file, is_fork
         each.record, each.faults = record, faults
+        return True
 
     def _most_inherited(self, fork: Process) -> int:
         """It may have grown before it was seen, but had no more than its parent has ever had."""

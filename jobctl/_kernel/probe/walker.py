@@ -174,9 +174,8 @@ class Walker:
         return process
 
     def _remove(self, process: Process) -> None:
-        del self.members[process.pid]
-        for tree in process.tree.lineage:
-            del tree.members[process.pid]
+        for holder in self, *process.tree.lineage:
+            holder.members.pop(process.pid, None)  # A fork may have copied this half done.
 
     def release(self, tree: Tree) -> None:
         """Its own members pass to the tree around it, if there is one."""
@@ -305,7 +304,7 @@ class Walker:
         self.look()
         for _ in range(_MOST_PROOFS):
             pids, latest = self.update(tree), tree.unproven
-            if not latest or len(pids) > (os.getpid() in pids):
+            if pids != [os.getpid()] and (pids or not latest):
                 return pids
             if self.look(in_full=True) and tree.unproven is latest:
                 tree.unproven = []

@@ -190,26 +190,30 @@ class WatchedJob(FollowedJob):
         os.kill(pid, 0)  # One that is not ours to end is refused now.
         refusals: list[OSError] = []
         with lock():
-            watch.walker.look()  # Its children so far are judged before it is a member.
             if pid == os.getpid():
                 self._callers_limits = self._callers_limits or marks.of_caller()
             self._move(pid)
             self._holds_caller |= pid == os.getpid()
-        for child in descendants(pid, procfs.parents()) if children else ():
-            try:
-                with lock():
-                    self._move(child)
-            except OSError as error:
-                refusals.append(error)
+        tried = {pid}
+        while children:  # Until none was outside, since one may fork just before its turn.
+            found = [each for each in descendants(pid, procfs.parents()) if each not in tried]
+            tried.update(found)
+            children = False
+            for child in found:
+                try:
+                    children |= locked(functools.partial(self._move, child))
+                except OSError as error:
+                    refusals.append(error)
         return refusals
 
-    def _move(self, pid: int) -> None:
-        """A process leaves its job for another, unless that job is counting on it."""
+    def _move(self, pid: int) -> bool:
+        """It leaves its job, unless that job is counting on it. False if it was here already."""
+        watch.walker.look()  # Its children so far are judged before it is a member.
         if origin := self._job_of(pid):
-            origin._update()
+            origin._update()  # For its CPU time so far.
         if origin := self._job_of(pid):
             if self in origin.lineage():
-                return
+                return False
             for job in set(origin.lineage()).difference(self.lineage()):
                 if job._is_running or job.controls.watched_memory:
                     whose = "a run" if job._is_running else "a job with a memory limit"
@@ -218,6 +222,7 @@ class WatchedJob(FollowedJob):
         if not self._add(pid, is_new=False).stat.has_called_exec:
             for job in self.lineage():
                 job._scales.weigh()  # To learn how much it has inherited, before it grows.
+        return True
 
     def _add(self, pid: int, *, is_new: bool) -> Process:
         marks.put(pid, self._mark)
@@ -234,12 +239,15 @@ class WatchedJob(FollowedJob):
         return lambda: setattr(self, "_is_running", was_running)
 
     def pids(self) -> list[int]:
-        return sorted(locked(self._update))
+        return sorted(locked(self._live))
 
-    def _update(self) -> list[int]:
-        pids = watch.walker.live(self._tree)
+    def _live(self) -> list[int]:
+        return watch.walker.live(self._tree)
+
+    def _update(self) -> None:
+        watch.walker.look()
+        watch.walker.update(self._tree)
         watch.settle_exits()
-        return pids
 
     def _settle_exit(self, command: Process, began: float, usage: resource.struct_rusage) -> None:
         """``wait4`` knows what a command did after it was last seen."""
@@ -275,7 +283,7 @@ class WatchedJob(FollowedJob):
 
     def own_pids(self) -> set[int]:
         """The members that are in no job nested in this one."""
-        return locked(lambda: {pid for pid in self._update() if self._job_of(pid) is self})
+        return locked(lambda: {pid for pid in self._live() if self._job_of(pid) is self})
 
     def processes(self) -> list[ProcessUsage]:
         return list(filter(None, map(procfs.usage, self.pids())))
@@ -329,6 +337,9 @@ class WatchedJob(FollowedJob):
     def check(self) -> bool:
         """Its part in a round. Returns whether it has reports, or has emptied."""
         now, limit, tree = time.monotonic(), self.controls.watched_memory, self._tree
+        if self._is_inherited and not self._is_running:  # Its owner watches it.
+            self.due = now + _EMPTY_PAUSE
+            return False
         clocks = sum(cpu_clock(pid) or -1 for pid in tree.members)
         if clocks != self._clocks or not tree.members:
             self._clocks, self._moved = clocks, now
@@ -338,10 +349,9 @@ class WatchedJob(FollowedJob):
             self.due = (now // step + 1) * step
             return bool(self._reports)
         began = time.thread_time()
-        pids = watch.walker.update(tree) or self._update()
+        pids = watch.walker.update(tree) or self._live()
         watch.settle_exits()
-        # Dividing shared pages is slow, and is urgent only if they could decide the matter.
-        required = self._weigh(afresh=self._scales.ceiling > (limit or math.inf))
+        required = self._weigh(afresh=False)
         if limit and not (self.controls.oom_ends_tree or self._is_inherited):
             self._is_over &= required > limit
             if required > limit:
@@ -382,7 +392,7 @@ class WatchedJob(FollowedJob):
     def _kill(self, timeout: float) -> list[int]:
         for _ in attempts(timeout):
             with lock():
-                if not (pids := others(self._update())):
+                if not (pids := others(self._live())):
                     break
                 self.send_signal(pids, signal.SIGKILL)
             if any(job.controls.niceness() for job in self.subtree()):

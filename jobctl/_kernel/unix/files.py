@@ -27,8 +27,9 @@ T = TypeVar("T")
 
 SHORTAGE = (errno.EMFILE, errno.ENFILE)
 
-# O_SYNC changes nothing for the kernel's files, and marks one as ours from the moment it opens.
-_FLAGS_MASK = os.O_SYNC | os.O_ACCMODE
+# This changes nothing for the kernel's files, and marks one as ours from the moment it opens.
+# gVisor would drop a rarer flag, such as O_SYNC.
+_FLAGS_MASK = os.O_NOFOLLOW | os.O_ACCMODE
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # Its calls keep the GIL.
 _spares = [Descriptor() for _ in range(4)]
@@ -65,11 +66,11 @@ def with_file(path: str, flags: int, use: Callable[[int], T]) -> T:
         opened: list[int] = []
         # Lazy, and all in C, so that no thread or signal handler comes between check and close.
         status = map(_libc.fcntl, opened, (fcntl.F_GETFL,))
-        is_ours = map((flags | os.O_SYNC).__eq__, map(_FLAGS_MASK.__and__, status))
+        is_ours = map((flags | os.O_NOFOLLOW).__eq__, map(_FLAGS_MASK.__and__, status))
         closing = map(_libc.close, itertools.compress(opened, is_ours))
         try:
             try:
-                call_and_record(opened, os.open, path, flags | os.O_SYNC)
+                call_and_record(opened, os.open, path, flags | os.O_NOFOLLOW)
             except OSError as error:
                 if error.errno not in SHORTAGE:
                     raise

@@ -4,10 +4,11 @@ It runs in a bare interpreter, and imports little so that it stays small.
 """
 
 import os
+import resource
 import sys
 import time
 
-assert sys.platform != "win32"
+assert sys.platform == "linux"
 
 
 def read(path: str) -> str:
@@ -58,16 +59,16 @@ def turn_away(gate: str) -> None:
     os.unlink(f"{gate}~")
 
 
-def has_mark(pid: str, mark: str) -> bool:
-    limits = read(f"/proc/{pid}/limits").partition("Max file locks")[2]
-    return mark in limits.split()[:2] and "jobctl-watchdog" not in read(f"/proc/{pid}/cmdline")
+def has_mark(pid: str, marks: set[str]) -> bool:
+    limits = read(f"/proc/{pid}/limits").split()
+    if not limits:
+        attempt(lambda: limits.extend(map(str, resource.prlimit(int(pid), resource.RLIMIT_RSS))))
+    return not marks.isdisjoint(limits) and "jobctl-watchdog" not in read(f"/proc/{pid}/cmdline")
 
 
-def kill_marked(mark: str) -> None:
-    for _ in range(10):
-        marked = [pid for pid in os.listdir("/proc") if pid.isdigit() and has_mark(pid, mark)]
-        if not marked:
-            break
+def kill_marked(marks: set[str]) -> None:
+    for _ in range(10 if marks else 0):
+        marked = [pid for pid in os.listdir("/proc") if pid.isdigit() and has_mark(pid, marks)]
         for pid in marked:
             attempt(os.kill, int(pid), 9)
         time.sleep(0.05)
@@ -99,12 +100,11 @@ def main() -> None:
     lines = read("/proc/self/fd/1").split("\n")
     orders = [line.strip().split(" ", 2) for line in lines if line.strip()]
     for verb, *words in orders:
-        if verb == "marked":
-            kill_marked(*words)
-        elif verb == "gate":
+        if verb == "gate":
             attempt(turn_away, *words)
         elif verb == "end" and enter(words[1], words[0]):
             kill_all()
+    kill_marked({mark for verb, *words in orders if verb == "marked" for mark in words})
     for verb, *words in orders:
         if verb in ("end", "tidy"):
             remove(verb, *words)

@@ -52,14 +52,16 @@ each_inside() {
         [ -d "$inner" ] && "$2" "${inner%/}"
     done
 }
+marked() {
+    set -- $(printf '%s\n' $marks | grep -lFwf - -e jobctl-watchdog /proc/[0-9]*/limits)
+    for file; do echo "${file%limits}cmdline"; done
+}
 kill_marked() {
-    for _ in 1 2 3 4 5 6 7 8 9 10; do
-        marked=$(grep -l "^Max file locks.* $1 " /proc/[0-9]*/limits)
-        [ "$marked" ] || break
-        for file in $marked; do
+    tries=20 calm=0
+    while [ $((tries -= 1)) -ge 0 ] && [ $((calm += 1)) -le 2 ]; do
+        for file in $(grep -L jobctl-watchdog $(marked) </dev/null); do
             file=${file#/proc/}
-            pid=${file%/limits}
-            grep -q jobctl-watchdog "/proc/$pid/cmdline" || kill -KILL "$pid"
+            kill -KILL "${file%/cmdline}" && calm=0
         done
         sleep 0.05
     done
@@ -73,9 +75,10 @@ watch() {
     while grep -q "$TABLE_NAME" "/proc/$1/maps"; do sleep 0.2; done
     while read -r verb inode group; do
         [ "$verb" = end ] && enter && kill_all .
-        [ "$verb" = marked ] && kill_marked "$inode"
+        [ "$verb" = marked ] && marks="$marks $inode $group"
         [ "$verb" = gate ] && turn_away "$inode"
     done <"$table"
+    [ "$marks" ] && kill_marked
     while read -r verb inode group; do
         case $verb in end) tries=100 ;; tidy) tries=5 ;; *) continue ;; esac
         while [ $((tries -= 1)) -ge 0 ] && enter; do
@@ -145,7 +148,8 @@ def _cannot_start(reason: str) -> OSError:
 
 def _start(name: str, pipe: Descriptor, table: Descriptor) -> None:
     env = {"TABLE_NAME": name, "SHELTER": _shelter}
-    if programs.has_shell_with("grep", "ls", "mv", "rm", "rmdir", "sleep"):
+    shows_marks = os.path.exists("/proc/self/limits")  # Under gVisor, only prlimit may.
+    if shows_marks and programs.has_shell_with("grep", "ls", "mv", "rm", "rmdir", "sleep"):
         command = [programs.SHELL, "-c", _SCRIPT]
     elif command := bare_command(f"{__package__}.spare_watchdog") or []:
         env["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")  # It may lead to libpython.
@@ -246,9 +250,9 @@ class Order:
         return cls(f"gate {path}\n")
 
     @classmethod
-    def for_mark(cls, mark: int) -> Order:
-        """End each process that has this mark."""
-        return cls(f"marked {mark}\n")
+    def for_marks(cls, marks: tuple[int, int]) -> Order:
+        """End each process that has either as one of its limits."""
+        return cls(f"marked {marks[0]} {marks[1]}\n")
 
     def __init__(self, text: str) -> None:
         global _watchdog
