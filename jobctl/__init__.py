@@ -1,5 +1,7 @@
 """Cap, measure and end whole process trees, with Windows Job Objects and Linux cgroups."""
 
+from typing import TYPE_CHECKING
+
 from ._core.host import capabilities, host_capacity, list_jobs
 from ._core.job import Job
 from ._core.self_limit import SelfLimit, limit_self
@@ -16,6 +18,22 @@ from ._values.quantity import Quantity
 from ._values.records import Capability, IoUsage, Limits, MemoryUsage, ProcessUsage
 from ._values.resources import Resources
 from ._values.result import CallResult, RunResult
+
+if TYPE_CHECKING:
+    from ._pools.worker_pool import WorkerPool
+else:
+
+    def __getattr__(name: str) -> object:
+        """``concurrent.futures`` is slow to import, so the pool waits until it is asked for."""
+        if name != "WorkerPool":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._pools.worker_pool import WorkerPool
+
+        return WorkerPool
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Accounting",
@@ -36,6 +54,7 @@ __all__ = [
     "UnenforcedLimitWarning",
     "UnsupportedError",
     "Watcher",
+    "WorkerPool",
     "call",
     "call_async",
     "capabilities",
@@ -47,5 +66,5 @@ __all__ = [
 ]
 
 # Tracebacks, help() and pickles show the name that users import.
-for _name in __all__:
+for _name in globals().keys() & __all__:
     globals()[_name].__module__ = __name__

@@ -1,86 +1,286 @@
-"""What the new interpreter of a ``call`` runs.
+"""What a worker runs: it answers calls, one at a time, until it is told to stop.
 
-It is loaded without the rest of jobctl, and without ``typing``, so that a call starts quickly.
-The file holds a request, and is then overwritten with the answer: a mark, and two pickles.
+It is loaded without the rest of jobctl, and without ``typing``, so that it starts quickly.
+A message is a header, which gives its kind and size, and a body of pickles.
 """
 
+from __future__ import annotations
+
+import _thread
+import gc
+import io
 import os
 import pickle
+import struct
 import sys
+
+from .callee_imports import Finder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-RETURNED, RAISED = b"R", b"X"  # Written last of all, so that half an answer has neither.
+HEADER = struct.Struct("<cQ")
+
+# From the caller. A call is a function and its arguments. SHARE puts a function before that, which
+# the worker keeps, and uses for this call and for each AGAIN.
+SETUP, INITIALIZE, CALL, SHARE, AGAIN, GO, STOP = b"S", b"I", b"C", b"H", b"A", b"G", b"Q"
+# From the worker. Once it has loaded a call it waits for GO, so that the caller knows whether the
+# function has begun, and can leave the imports out of its time. Then comes one of two answers.
+LOADED, RETURNED, RAISED = b"B", b"R", b"X"
+OUTPUT, LOG, RESOURCE = b"O", b"L", b"T"  # These can come at any time.
+
+_WORTH_COLLECTING = 16 << 20  # Bytes of pickles.
+
+# The globals of a script's or a cell's functions, which come by value. They go when the function
+# does. But after an initializer they are shared, as __main__'s are under multiprocessing.
+_globals: dict[str, Any] = {}
 
 
-def main(handle: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
+def main_globals(defaults: dict[str, Any]) -> dict[str, Any]:
+    """The caller's pickles call this."""
+    _globals.update(defaults)
+    return _globals
 
-        handle = msvcrt.open_osfhandle(handle, os.O_RDWR)
-    file = open(handle, "r+b")  # noqa: SIM115  # A fork of the function must not flush it.
-    file.seek(1)
-    places: dict[int, int] = {}  # Of the caller's own classes, by their id here.
 
-    def attempt(base: "Any", value: object, text: str | None) -> None:
-        class Pickler(base):  # type: ignore[misc]
-            def persistent_id(self, value: object) -> int | None:
-                return places.get(id(value))
+class Pieces(list["Any"]):
+    """A file for a pickler, which does not copy large values."""
 
-        file.seek(1)
-        file.truncate()
-        pickle.dump(text, file)
-        (Pickler if places else base)(file, 5).dump(value)
+    def write(self, data: Any) -> None:
+        # A Fortran-ordered array must keep its order, which bytes() would change.
+        self.append(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
 
-    def write(value: object, text: str | None) -> None:
+
+class _Pipe:
+    """A function may close any descriptor, and then open a file of its own with that number."""
+
+    def __init__(self, number: int, mode: str) -> None:
+        if sys.platform == "win32":
+            import msvcrt
+
+            number = msvcrt.open_osfhandle(number, 0)
+        os.set_inheritable(number, False)
+        self._file, self._identity = io.FileIO(number, mode, closefd=False), os.fstat(number)[:3]
+
+    def file(self) -> io.FileIO:
         try:
-            attempt(pickle.Pickler, value, text)
-        except Exception as error:
+            if os.fstat(self._file.fileno())[:3] == self._identity:
+                return self._file
+        except OSError:
+            pass
+        print("jobctl: the function has closed the pipes to its caller", file=sys.__stderr__)
+        os._exit(1)
+
+
+class _Body(io.RawIOBase):
+    """The next bytes of a pipe. Pickles load straight from here, so an array is held only once."""
+
+    def __init__(self, pipe: _Pipe, size: int) -> None:
+        self._pipe, self.size, self._left = pipe, size, size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._left:
+            return 0
+        if not (count := self._pipe.file().readinto(memoryview(buffer)[: self._left])):
+            os._exit(1)  # The caller has gone.
+        self._left -= count
+        return count
+
+
+class _Link:
+    """The worker's side of its pipes."""
+
+    def __init__(self, requests: int, answers: int) -> None:
+        self._requests, self._answers = _Pipe(requests, "r"), _Pipe(answers, "w")
+        self.pid, self._lock, self._is_sending = os.getpid(), _thread.RLock(), False
+
+    def receive(self) -> tuple[bytes, Any]:
+        kind, size = HEADER.unpack(_Body(self._requests, HEADER.size).readall())
+        return kind, io.BufferedReader(_Body(self._requests, size))
+
+    def send(self, kind: bytes, facts: object, pieces: Any = ()) -> bool:
+        """False in a fork, or in a handler or finalizer that has interrupted another message."""
+        if os.getpid() != self.pid:
+            return False
+        first = pickle.dumps(facts)
+        first = HEADER.pack(kind, len(first) + sum(map(len, pieces))) + first
+        if len(pieces) == 1 and len(pieces[0]) < 1 << 16:
+            first, pieces = first + pieces[0], ()
+        with self._lock:
+            if self._is_sending:
+                return False
+            file, self._is_sending = self._answers.file(), True
             try:
-                import cloudpickle
-            except ImportError:
-                raise error from None
-            attempt(cloudpickle.CloudPickler, value, text)
+                for piece in first, *pieces:
+                    rest = memoryview(piece)
+                    while rest:
+                        rest = rest[file.write(rest) :]
+            except BaseException:  # A signal handler's, say. Nothing can follow half a message.
+                os._exit(1)
+            self._is_sending = False
+        return True
 
-    def read() -> "Any":
-        sys.path[:] = pickle.load(file)
+
+class _Relay(io.FileIO):
+    """A standard stream that goes by message, so that it arrives before the answer does."""
+
+    def __init__(self, stream: str, link: _Link) -> None:
+        super().__init__(getattr(sys, stream).fileno(), "w", closefd=False)
+        self._stream, self._link = stream, link
+
+    def write(self, data: Any) -> int:
+        if self._link.send(OUTPUT, (self._stream, bytes(data))):
+            return memoryview(data).nbytes
+        return super().write(data)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return main_globals if module == "jobctl._run.callee" else super().find_class(module, name)
+
+
+class _Callee:
+    def __init__(self, link: _Link) -> None:
+        self._link = link
+        settings = pickle.load(link.receive()[1])
+        sys.path[:], sys.argv[:] = settings["path"], settings["argv"]
+        for name in settings["relayed"]:
+            relay = io.TextIOWrapper(_Relay(name, link), "utf-8", "backslashreplace")
+            relay.reconfigure(write_through=True)
+            setattr(sys, name, relay)
+        self._finder = Finder(
+            settings, lambda *log: link.send(LOG, log), lambda *made: link.send(RESOURCE, made)
+        )
+        self._shared: Any = None
+        self._initialized: set[str] = set()  # The globals that the initializer uses.
+        self._keys: dict[int, tuple[int, type]] = {}  # Of the caller's classes, by their id here.
+        self._loaded_bytes = 0
+
+    def serve(self) -> bool:
+        """Returns whether the last call failed."""
+        has_failed = False
+        while (message := self._link.receive())[0] != STOP:
+            if message[0] != GO:  # Sent ahead, for a call that then could not be loaded.
+                has_failed = self._answer(*message)
+        return has_failed
+
+    def _answer(self, kind: bytes, body: Any) -> bool:
+        text, is_measured = None, False
         try:
-            unpickler = pickle.Unpickler(file)
-            return unpickler.load(), unpickler.load()
+            function, args, keywords = self._load_call(kind, body)
+            self._link.send(LOADED, None)
+            if is_measured := bool(self._link.receive()[1].read()):
+                _reset_peak()
+            outcome = function(*args, **keywords)
+        except BaseException as error:
+            outcome, text = error, _describe(error)
+        if os.getpid() != self._link.pid:  # The function has forked, and this copy returned too.
+            os._exit(0)
+        if kind == INITIALIZE and text is None:
+            outcome, self._initialized = None, set(_globals)
+        text, pieces = self._dump_answer(outcome, text)
+        peak = _peak() if is_measured else None
+        self._link.send(RETURNED if text is None else RAISED, (text, peak), pieces)
+        return text is not None
+
+    def _load_call(self, kind: bytes, body: Any) -> tuple[Any, Any, Any]:
+        if kind != AGAIN:
+            self._forget_earlier_calls()
+        self._loaded_bytes += body.raw.size
+        # A function brings the caller's values of its globals, where the initializer has not run.
+        initialized = {name: _globals[name] for name in self._initialized & _globals.keys()}
+        try:
+            if kind == SHARE:
+                self._shared = self._load(body)
+            function, args, keywords = self._load(body)
+            return self._shared if function is None else function, args, keywords
         except MemoryError:
             raise
         except Exception as error:
             reason = f"the function or an argument cannot be unpickled: {error!r}"
             raise pickle.UnpicklingError(reason) from error
+        finally:
+            _globals.update(initialized)
+            while body.read1():
+                pass
 
-    def describe(error: BaseException) -> str:
-        import traceback
+    def _forget_earlier_calls(self) -> None:
+        global _globals
+        self._shared = None
+        if not self._initialized:
+            _globals = {}
+        if self._loaded_bytes > _WORTH_COLLECTING:
+            gc.collect()  # Functions and their globals refer to each other.
+            self._loaded_bytes = 0
 
-        frames = error.__traceback__ and error.__traceback__.tb_next  # Less this function's own.
-        return "".join(traceback.format_exception(type(error), error, frames))
+    def _load(self, body: Any) -> Any:
+        self._finder.learn(*pickle.load(body))
+        unpickler = _Unpickler(body)
+        value, classes = unpickler.load(), unpickler.load()
+        self._keys.update((id(each), (key, each)) for key, each in classes.items())
+        return value
 
-    os.set_inheritable(file.fileno(), False)
-    pid, mark = os.getpid(), RETURNED
+    def _dump_answer(self, outcome: object, text: str | None) -> tuple[str | None, Pieces]:
+        try:
+            try:
+                return text, self._dump(pickle.Pickler, outcome)
+            except Exception as error:
+                try:
+                    import cloudpickle
+                except ImportError:
+                    raise error from None
+                return text, self._dump(cloudpickle.CloudPickler, outcome)
+        except MemoryError:
+            raise
+        except Exception as error:
+            what = f"{'result' if text is None else 'exception'}, a {type(outcome).__name__},"
+            failure = pickle.PicklingError(f"the function's {what} cannot be pickled: {error}")
+            return text or "", self._dump(pickle.Pickler, failure)
+
+    def _dump(self, base: Any, value: object) -> Pieces:
+        keys, pieces = self._keys, Pieces()
+        if keys:
+
+            class Pickler(base):  # type: ignore[misc]
+                def persistent_id(self, value: object) -> int | None:
+                    return keys[id(value)][0] if id(value) in keys else None
+
+        (Pickler if keys else base)(pieces, 5).dump(value)
+        return pieces
+
+
+def _describe(error: BaseException) -> str:
+    import traceback
+
+    frames = error.__traceback__ and error.__traceback__.tb_next  # Less the worker's own.
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _reset_peak() -> None:
+    """A job's peak shows nothing under an earlier call's. But Linux can restart a process's."""
+    if sys.platform == "linux":
+        try:
+            with io.FileIO("/proc/self/clear_refs", "r+") as file:
+                file.write(b"5")
+        except OSError:
+            return
+
+
+def _peak() -> int | None:
+    """This process's, less its mapped files."""
+    if sys.platform != "linux":
+        return None
     try:
-        (function, args), classes = read()
-        places.update((id(each), place) for place, each in enumerate(classes))
-        outcome, text = function(*args), None
-    except BaseException as error:
-        outcome, text, mark = error, describe(error), RAISED
-    if os.getpid() != pid:  # The function has forked, and this copy has returned too.
-        os._exit(0)
-    try:
-        write(outcome, text)
-    except MemoryError:
-        raise
-    except Exception as error:
-        what = "result" if text is None else "exception"
-        reason = f"the function's {what}, a {type(outcome).__name__}, cannot be pickled: {error}"
-        write(pickle.PicklingError(reason), text or "")
-        mark = RAISED
-    file.seek(0)
-    file.write(mark)
-    file.close()
-    sys.exit(mark != RETURNED)
+        with io.FileIO("/proc/self/status") as file:
+            words = file.read().split()
+        peak, files = (int(words[words.index(name) + 1]) for name in (b"VmHWM:", b"RssFile:"))
+    except (OSError, ValueError):
+        return None
+    return (peak - files) << 10
+
+
+def main(requests: int, answers: int) -> None:
+    sys.exit(_Callee(_Link(requests, answers)).serve())

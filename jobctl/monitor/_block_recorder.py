@@ -73,6 +73,13 @@ class SamplingProcess:
                 os.waitpid(self._pid, 0)
 
 
+def memory_now() -> int | None:
+    """What this process and its children hold, as a recording counts it."""
+    rows = Rows(os.getpid(), 1)
+    rows.read(is_last=True)
+    return rows.take()[-1][2]
+
+
 _LEAST_WAIT = 0.1  # Each time that this thread wakes, it takes the GIL from the recorded code.
 
 

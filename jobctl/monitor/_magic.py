@@ -3,14 +3,28 @@
 import argparse
 import ast
 import contextlib
+import contextvars
+import errno
+import functools
+import os
 import shlex
+import sys
+import threading
+import time
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
-from .. import Quantity, limit_self
+from .. import Quantity, UnsupportedError, limit_self
+from .._core import arguments
+from .._kernel.common import descendants
+from .._runtime.steps import Bell, shielded, start_thread
+from .._values.quantity import Amount
+from ._block_recorder import memory_now
 from ._recorder import record
 from ._recording import Recording
 from ._samples import MI
+
+_QUIET_SECONDS, _UPDATE_SECONDS = 1, 0.4
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -24,9 +38,10 @@ def load_ipython_extension(shell: Any) -> None:
     def jobctl(line: str, cell: str) -> object:
         """Run the cell, and show its time, CPU time and peak memory, children included.
 
-        Usage: %%jobctl [--cpu CORES] [--plot]
+        Usage: %%jobctl [--memory SIZE] [--cpu CORES] [--plot]
 
-        --cpu caps the kernel at so many cores for this cell. It needs the right to make jobs.
+        --memory makes an allocation raise MemoryError if the kernel would then hold more.
+        --cpu caps the kernel at so many cores for this cell, or says why it cannot.
         --plot also draws CPU and memory over time.
         """
         return _run(shell, line, cell)
@@ -38,26 +53,35 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         from IPython.core.error import UsageError
 
-        raise UsageError(f"{message}. Usage: %%jobctl [--cpu CORES] [--plot]")
+        raise UsageError(f"{message}. Usage: %%jobctl [--memory SIZE] [--cpu CORES] [--plot]")
 
 
 def _run(shell: Any, line: str, cell: str) -> object:
     parser = _Parser(add_help=False)
+    parser.add_argument("--memory", type=_size)
     parser.add_argument("--cpu", type=Quantity)
     parser.add_argument("--plot", action="store_true")
     options = parser.parse_args(shlex.split(line, comments=True))
     if shell.should_run_async(cell, transformed_cell=shell.transform_cell(cell)):
         parser.error("the cell uses `await`. Put its code in `with jobctl.monitor.record():`")
     statements, last = _compile(shell, cell)
-    recording = None
+    held = memory_now()
+    if options.memory and held and held >= options.memory:
+        parser.error(f"--memory is for the whole kernel, which already holds {held / MI:.0f}Mi")
+    figures = _Line(held)
     try:
-        with _capped(options.cpu), record(interval=0.02 if options.plot else 0.1) as recording:
-            exec(statements, shell.user_global_ns, shell.user_ns)
-            value = eval(last, shell.user_global_ns, shell.user_ns)
+        with record(interval=0.02 if options.plot else 0.1) as recording:
+            figures.begin(recording, is_live=hasattr(shell, "kernel"))
+            with contextlib.ExitStack() as limits:
+                if options.cpu is not None:
+                    _enforce(limits, "--cpu", _in_own_job("cpu", options.cpu))
+                if options.memory:
+                    _enforce(limits, "--memory", _refusing_memory(options.memory, held or 0))
+                exec(statements, shell.user_global_ns, shell.user_ns)
+                value = eval(last, shell.user_global_ns, shell.user_ns)
             return None if cell.rstrip().endswith(";") else value
     finally:
-        if recording:
-            _show(recording, plot=options.plot)
+        figures.end(plot=options.plot)
 
 
 def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
@@ -65,37 +89,128 @@ def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
 
     A nested ``run_cell`` would swallow an error, and "Run All" would go on past it.
     """
-    source = shell.transform_cell(cell)
-    name = shell.compile.cache(source, shell.execution_count)  # So that tracebacks show the lines.
+    source = f"\n{shell.transform_cell(cell)}"  # The magic's own line is the first.
+    # From IPython 9 on, the shell's count is already the next cell's.
+    count = getattr(shell.displayhook.exec_result, "execution_count", None)
+    name = shell.compile.cache(source, count or shell.execution_count)  # For tracebacks' lines.
     tree = shell.transform_ast(shell.compile.ast_parse(source, name))
     has_value = tree.body and isinstance(tree.body[-1], ast.Expr)
     last = ast.Expression(tree.body.pop().value) if has_value else "None"
     return shell.compile(tree, name, "exec"), shell.compile(last, name, "eval")
 
 
-@contextlib.contextmanager
-def _capped(cpu: Quantity | None) -> Iterator[None]:
-    if cpu is None:
-        yield
-        return
-    # Only to find the job: for as long as limit_self lasts, it replaces the memory limit too.
-    with limit_self(cpu=cpu) as job:
-        pass
-    before = job.limits.cpu
+def _size(text: str) -> int | None:
     try:
-        job.set_cpu_rate(cpu)
+        return arguments.memory_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+
+def _enforce(stack: contextlib.ExitStack, flag: str, limit: Any) -> None:
+    """The cell runs in any case."""
+    try:
+        stack.enter_context(limit)
+    except UnsupportedError as error:
+        print(f"{flag} is not enforced: {error._cause or error}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _in_own_job(name: str, amount: Amount) -> Iterator[None]:
+    """Change one limit of ``limit_self``'s job. It would replace both."""
+    with limit_self(**cast(Any, {name: amount})) as job:
+        pass
+    change = job.set_cpu_rate if name == "cpu" else job.set_memory_limit
+    before = getattr(job.limits, name)
+    try:
+        change(amount)
         yield
     finally:
         if not job.closed:
-            job.set_cpu_rate(before)
+            change(before)
 
 
-def _show(recording: Recording, *, plot: bool) -> None:
-    from IPython.display import display
+@contextlib.contextmanager
+def _refusing_memory(size: int, held: int) -> Iterator[None]:
+    """A Job Object refuses an allocation. A cgroup kills instead, so Linux has an rlimit."""
+    if sys.platform == "win32":
+        with _in_own_job("memory", size):
+            yield
+    elif sys.platform == "linux":
+        import resource
 
-    peak = recording.peak_memory_bytes
-    memory = "unknown" if peak is None else f"{peak / MI:.0f}Mi"
-    wall, cpu = recording.wall_seconds, recording.cpu_seconds or 0
-    print(f"wall {wall:.2f} s, CPU {cpu:.2f} s, peak memory {memory}")
-    if plot:
-        display(recording)  # type: ignore[no-untyped-call]
+        from .._kernel.unix import procfs
+
+        # It counts what has been reserved and never touched, such as threads' stacks, of which a
+        # kernel has hundreds of megabytes. So it is set to allow for the growth alone.
+        reserved = int(procfs.fields("/proc/self/status")["VmData"].split()[0]) << 10
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        wanted = reserved + size - held
+        during = (
+            wanted if before[0] == resource.RLIM_INFINITY else min(wanted, before[0]),
+            before[1],
+        )
+        try:
+            resource.setrlimit(resource.RLIMIT_DATA, during)
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
+            for pid in descendants(os.getpid(), procfs.parents()):  # A pool's outlast the cell.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    if resource.prlimit(pid, resource.RLIMIT_DATA) == during:
+                        resource.prlimit(pid, resource.RLIMIT_DATA, before)
+    else:
+        raise UnsupportedError(errno.ENOTSUP, "this system cannot refuse an allocation.")
+
+
+class _Line:
+    """The cell's figures. In a notebook they show after a second, and are then kept up to date."""
+
+    def __init__(self, held: int | None) -> None:
+        self._held = held
+        self._recording: Recording | None = None
+        self._display: Any = None
+        self._threads: list[threading.Thread] = []
+        self._is_over, self._bell = False, Bell()
+
+    def begin(self, recording: Recording, *, is_live: bool) -> None:
+        self._recording, context = recording, contextvars.copy_context()  # It names the cell.
+        if is_live:
+            update = functools.partial(context.run, self._keep_updating)
+            shielded(lambda: self._threads.append(start_thread("jobctl figures", update)))
+
+    def _keep_updating(self) -> None:
+        from IPython.display import display
+
+        due = time.monotonic() + _QUIET_SECONDS
+        while not self._is_over:
+            if time.monotonic() >= due:
+                due = time.monotonic() + _UPDATE_SECONDS
+                with contextlib.suppress(MemoryError):  # The cell is at its limit.
+                    text = {"text/plain": self._text()}
+                    show: Any = self._display.update if self._display else display
+                    options = {} if self._display else {"display_id": True}
+                    self._display = show(text, raw=True, **options) or self._display
+            self._bell.wait()
+
+    def _text(self) -> str:
+        assert self._recording
+        peak = self._recording.peak_memory_bytes
+        memory = "unknown" if peak is None else f"{peak / MI:.0f}Mi"
+        if peak is not None and self._held is not None:
+            memory += f" (+{max(peak - self._held, 0) / MI:.0f}Mi)"
+        wall, cpu = self._recording.wall_seconds, self._recording.cpu_seconds or 0
+        return f"wall {wall:.2f} s, CPU {cpu:.2f} s, peak memory {memory}"
+
+    def end(self, *, plot: bool) -> None:
+        from IPython.display import display
+
+        self._is_over = True
+        self._bell.ring()
+        for thread in self._threads:
+            thread.join()
+        if self._display:
+            self._display.update({"text/plain": self._text()}, raw=True)
+        elif self._recording:
+            print(self._text())
+        if plot and self._recording:
+            display(self._recording)  # type: ignore[no-untyped-call]

@@ -19,6 +19,7 @@ LEVELS = {layer: index for index, layer in enumerate(LAYERS)} | {"_core": 5, "_r
 PUBLIC_MODULES = {"jobctl", "jobctl.monitor", "jobctl.scheduler", "jobctl.scheduler.dask"}
 EXTRAS = dict.fromkeys(["yaml", "dask", "distributed"], "scheduler") | {"cloudpickle": "_run"}
 EXTRAS["IPython"] = "monitor"  # Only the magic imports it, which IPython itself calls.
+EXTRAS["tqdm"] = "_pools"
 EXTRAS["typing_extensions"] = "_values"  # For type checkers alone.
 
 

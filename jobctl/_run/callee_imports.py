@@ -1,0 +1,156 @@
+"""A worker's imports: finding the caller's modules, and tying three standard ones to the caller.
+
+Importing ``logging`` and ``multiprocessing`` would double the time that a worker takes to start,
+and most functions use neither. So each is prepared only once something has imported it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    Tell = Callable[..., bool]  # Sends facts to the caller. False if it cannot.
+
+
+class Finder:
+    """Puts itself first in ``sys.meta_path``."""
+
+    def __init__(self, settings: dict[str, Any], tell_log: Tell, tell_resource: Tell) -> None:
+        self._files: dict[str, str] = {}
+        self._hooks: dict[str, Callable[[Any], None]] = {
+            "multiprocessing.process": lambda module: _share_key(module, settings["authkey"])
+        }
+        if levels := settings["log_levels"]:
+            self._hooks["logging"] = lambda module: _forward_logs(module, levels, tell_log)
+        for package in "multiprocessing", "loky.backend", "joblib.externals.loky.backend":
+            self._hooks[f"{package}.resource_tracker"] = lambda module: _report_resources(
+                module.ResourceTracker, tell_resource
+            )
+        for name in self._hooks.keys() & sys.modules.keys():  # A start-up file has imported it.
+            self._hooks.pop(name)(sys.modules[name])
+        sys.meta_path.insert(0, self)
+
+    def learn(self, folders: list[str], files: dict[str, str], sources: dict[str, Any]) -> None:
+        """Where the caller's modules are, and the text of code that is in no file."""
+        sys.path += [folder for folder in folders if folder not in sys.path]
+        self._files |= files
+        if sources:
+            import linecache
+
+            linecache.cache.update(sources)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._files and name not in self._hooks:
+            return None
+        import importlib.util
+
+        if name not in self._hooks:
+            return importlib.util.spec_from_file_location(name, self._files[name])
+        hook = self._hooks.pop(name)
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._hooks[name] = hook  # This may be only a question, with no import to follow.
+        if spec:
+            spec.loader = _Loader(spec.loader, hook)
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, hook: Callable[[Any], None]) -> None:
+        self._loader, self._hook = loader, hook
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._hook(module)
+
+
+def _share_key(process: Any, authkey: bytes | None) -> None:
+    """A manager lets in only those who have its key."""
+    if authkey:
+        process.current_process().authkey = authkey
+
+
+def handlers_of(logger: Any) -> list[tuple[Any, object]]:
+    """Those that get its records, each with where it writes, in terms that two processes share."""
+    found: list[tuple[Any, object]] = []
+    while logger:
+        for handler in logger.handlers:
+            stream = getattr(handler, "stream", False)
+            file = getattr(handler, "baseFilename", None)
+            place = type(handler).__name__, file, stream is sys.stdout, stream is sys.stderr
+            found.append((handler, place))
+        logger = logger.propagate and logger.parent
+    return found
+
+
+def _forward_logs(logging: Any, levels: dict[str, int], tell: Tell) -> None:
+    """Not with a handler, which would make a function's own ``basicConfig`` do nothing."""
+    call_handlers = logging.Logger.callHandlers
+
+    def call_and_forward(logger: Any, record: Any) -> None:
+        # A module that adds a handler as it is imported has done so both here and in the caller.
+        served = [place for _, place in handlers_of(logger)]
+        try:
+            if record.exc_info and not record.exc_text:
+                record.exc_text = logging.Formatter().formatException(record.exc_info)
+            # Only plain values are sure to pickle here, and to load there.
+            plain = str, int, float, bool, type(None)
+            fields = {k: v if type(v) in plain else str(v) for k, v in vars(record).items()}
+            fields |= {"msg": record.getMessage(), "args": (), "exc_info": None}
+        except Exception:  # A handler will report the bad format.
+            fields = {}
+        if not (fields and tell(fields, served)) or served:
+            call_handlers(logger, record)
+
+    logging.Logger.callHandlers = call_and_forward
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+
+
+def _report_resources(tracker: Any, tell: Tell) -> None:
+    """A resource tracker removes what a dead process has left in ``/dev/shm``.
+
+    But the worker's own tracker is in its job, and is killed with it. So the caller is told too.
+    """
+    if not hasattr(tracker, "_send") or hasattr(tracker._send, "__wrapped__"):
+        return  # loky's may inherit it from the standard one.
+    send, created = tracker._send, _note_shared_memory()
+
+    def send_and_tell(self: Any, command: str, name: str, kind: str) -> None:
+        if kind == "shared_memory" and name not in created:
+            # Python registers a block that it merely opens, and would remove it under its maker.
+            if command == "REGISTER":
+                return
+            send(self, "REGISTER", name, kind)  # Or the tracker complains that it is unknown.
+        if command in ("REGISTER", "UNREGISTER") and kind != "file":  # Those lie in a "folder".
+            tell(kind, name, command == "REGISTER")
+        send(self, command, name, kind)
+
+    send_and_tell.__wrapped__ = send  # type: ignore[attr-defined]
+    tracker._send = send_and_tell
+
+
+def _note_shared_memory() -> set[str]:
+    """Returns a set that will hold the name of each block that this process creates."""
+    created: set[str] = set()
+    if module := sys.modules.get("_posixshmem"):
+        shm_open = module.shm_open
+
+        def open_and_note(path: str, flags: int, *args: Any, **options: Any) -> Any:
+            number = shm_open(path, flags, *args, **options)
+            if flags & os.O_CREAT:
+                created.add(path)
+            return number
+
+        vars(module)["shm_open"] = open_and_note
+    return created

@@ -1,0 +1,159 @@
+"""The caller's side of a worker's two pipes, which carry messages and never block it.
+
+A worker can die or stall at any byte, and may write while it is being written to. So each transfer
+goes both ways at once, has a timeout, and keeps its place in a message that is only half there.
+
+The worker's ends stay open here too until its tree has gone. So no write raises ``SIGPIPE``, and
+end of file comes only once there is a verdict.
+"""
+
+import contextlib
+import io
+import os
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from .callee import HEADER
+
+_CHUNK = 1 << 16  # What a pipe holds.
+
+Message = tuple[bytes, io.BytesIO]  # Its kind and its body.
+
+
+class Channel:
+    def __init__(self) -> None:
+        self.pipes = _Pipes()
+        self._outgoing: deque[memoryview] = deque()
+        self._incoming, self._missing = io.BytesIO(), HEADER.size
+        self._kind: bytes | None = None  # Of the body that is coming in. None during a header.
+
+    def send(self, kind: bytes, pieces: Sequence[Any] = ()) -> None:
+        """Only queues the message."""
+        size = sum(map(len, pieces))
+        pieces = [HEADER.pack(kind, size), *pieces]
+        whole = [b"".join(pieces)] if size < _CHUNK else filter(len, pieces)
+        self._outgoing += map(memoryview, whole)
+
+    def transfer(self, timeout: float) -> list[Message] | None:
+        """Wait for any progress. Returns the messages now whole, or ``None`` if nothing came."""
+        written, data = self.pipes.transfer(self._outgoing[0] if self._outgoing else None, timeout)
+        if written and (rest := self._outgoing.popleft()[written:]):
+            self._outgoing.appendleft(rest)
+        return self._take(memoryview(data)) if data else None
+
+    def _take(self, data: memoryview) -> list[Message]:
+        messages = []
+        while data or not self._missing:
+            count = self._incoming.write(data[: self._missing])
+            data, self._missing = data[count:], self._missing - count
+            if not self._missing:
+                whole, self._incoming = self._incoming, io.BytesIO()
+                if self._kind is None:
+                    self._kind, self._missing = HEADER.unpack(whole.getvalue())
+                else:
+                    whole.seek(0)
+                    messages.append((self._kind, whole))
+                    self._kind, self._missing = None, HEADER.size
+        return messages
+
+
+if sys.platform == "win32":
+    import _winapi
+
+    class _Pipes:
+        """Named pipes, since only those can be waited for. The worker's ends are ordinary."""
+
+        def __init__(self) -> None:
+            from asyncio.windows_utils import PipeHandle, pipe
+
+            requests = [*map(PipeHandle, pipe(overlapped=(False, True), bufsize=_CHUNK))]
+            answers = [*map(PipeHandle, pipe(overlapped=(True, False), bufsize=_CHUNK))]
+            self._reader, self._writer = answers[0], requests[1]
+            self._theirs = {end.handle: end for end in (requests[0], answers[1])}
+            self.numbers = list(self._theirs)
+            self._read: Any = None  # Operations that are under way.
+            self._write: Any = None
+
+        def pass_on(self, options: dict[str, Any]) -> dict[str, Any]:
+            for handle in self.numbers:
+                os.set_handle_inheritable(handle, True)
+            startup = (options.get("startupinfo") or subprocess.STARTUPINFO()).copy()
+            listed = (startup.lpAttributeList or {}).get("handle_list", ())
+            startup.lpAttributeList = {"handle_list": [*listed, *self.numbers]}
+            return {**options, "startupinfo": startup}
+
+        def transfer(self, data: memoryview | None, timeout: float) -> tuple[int, bytes]:
+            written, received = 0, b""
+            with contextlib.suppress(BrokenPipeError):  # The end of the file.
+                if data and not self._write:
+                    self._write = _winapi.WriteFile(self._writer.handle, data[:_CHUNK], True)[0]
+                if not self._read:
+                    self._read = _winapi.ReadFile(self._reader.handle, _CHUNK, True)[0]
+                events = [each.event for each in (self._read, self._write) if each]
+                _winapi.WaitForMultipleObjects(events, False, int(timeout * 1000 + 0.999))
+                if self._write and not _winapi.WaitForSingleObject(self._write.event, 0):
+                    write, self._write = self._write, None
+                    written = write.GetOverlappedResult(True)[0]
+                if not _winapi.WaitForSingleObject(self._read.event, 0):
+                    read, self._read = self._read, None
+                    read.GetOverlappedResult(True)
+                    received = read.getbuffer()
+            return written, received
+
+        def hang_up(self) -> None:
+            if end := self._theirs.pop(self.numbers[1], None):  # Two threads may get here.
+                end.close()
+
+        def close(self) -> None:
+            for operation in filter(None, (self._read, self._write)):
+                with contextlib.suppress(OSError):  # It had failed already.
+                    operation.cancel()
+                    operation.GetOverlappedResult(True)
+            self.hang_up()
+            for end in self._reader, self._writer, *self._theirs.values():
+                end.close()
+
+else:
+    from .._kernel.unix import descriptors
+
+    class _Pipes:
+        def __init__(self) -> None:
+            requests, answers = descriptors.pipe(), descriptors.pipe()
+            self._reader, self._writer = answers[0], requests[1]
+            os.set_blocking(self._reader.number, False)
+            os.set_blocking(self._writer.number, False)
+            # Bare numbers, since a start that has to fork closes every Descriptor in its child.
+            self.numbers = [requests[0].give_up(), answers[1].give_up()]
+            self._theirs = {number: os.fstat(number) for number in self.numbers}
+
+        def pass_on(self, options: dict[str, Any]) -> dict[str, Any]:
+            return {**options, "pass_fds": (*options.get("pass_fds", ()), *self.numbers)}
+
+        def transfer(self, data: memoryview | None, timeout: float) -> tuple[int, bytes]:
+            events = {self._reader.fileno(): descriptors.READ}
+            if data:
+                events[self._writer.fileno()] = descriptors.WRITE
+            ready = descriptors.poll(events, timeout)
+            written, received = 0, b""
+            if data and self._writer.number in ready:
+                written = os.write(self._writer.fileno(), data)
+            if self._reader.number in ready:
+                received = os.read(self._reader.fileno(), _CHUNK)
+            return written, received
+
+        def hang_up(self) -> None:
+            self._close_theirs(self.numbers[1])
+
+        def _close_theirs(self, number: int) -> None:
+            with contextlib.suppress(KeyError, OSError):  # We have closed it, or the host has.
+                if os.path.samestat(self._theirs.pop(number), os.fstat(number)):
+                    os.close(number)
+
+        def close(self) -> None:
+            self._reader.close()
+            self._writer.close()
+            for number in self.numbers:
+                self._close_theirs(number)

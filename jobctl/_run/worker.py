@@ -1,0 +1,292 @@
+"""One worker, as its caller sees it: the command that starts it, and the messages that follow.
+
+``call`` uses a worker once, and a pool many times. Either way its whole life is one run in a job,
+which ends its tree and gives the verdict. Meanwhile another thread exchanges the messages.
+"""
+
+import codecs
+import contextlib
+import errno
+import importlib
+import io
+import math
+import os
+import pickle
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from .._core.calling import RemoteTraceback
+from .._runtime.interpreter import find_python, source_to_run
+from .._runtime.reporting import report_error
+from .._values.errors import UnsupportedError
+from .._values.quantity import Quantity
+from .._values.resources import Resources
+from .._values.result import CallResult, RunResult
+from . import callee
+from .callee_imports import handlers_of
+from .channel import Channel
+from .pickling import PickledCall, load_answer
+
+_THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"),
+    *("VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "POLARS_MAX_THREADS"),
+)
+_MOST_LAST_WORDS = 1000  # Reads. Far more than a pipe holds: the rest would be an outsider's.
+
+
+def python_for_workers() -> str:
+    if (python := find_python(with_packages=True)) is None:
+        raise UnsupportedError(
+            errno.ENOTSUP,
+            "cannot call a function in a new process: this program is frozen or embedded, and has "
+            "no Python to start. Use job.executor(), with multiprocessing.freeze_support().",
+        )
+    return python
+
+
+class Answer:
+    def __init__(self, kind: bytes, body: io.BytesIO, classes: dict[int, type]) -> None:
+        self.has_raised = kind == callee.RAISED
+        self._body, self._classes = body, classes
+        self._traceback, self.peak_bytes = pickle.load(body)
+
+    def load(self, name: str) -> tuple[object, BaseException | None]:
+        """The value and the exception. It runs the code of their classes."""
+        try:
+            with self._body:
+                outcome = load_answer(self._body, self._classes)
+            if not self.has_raised:
+                return outcome, None
+        except Exception as error:
+            what = "exception" if self._traceback else "result"
+            reason = f"the function's {what} cannot be unpickled: {error!r}"
+            outcome = pickle.UnpicklingError(reason)
+        # Raised in the caller, these two would end it. And an exception can pickle as anything.
+        is_fatal = isinstance(outcome, SystemExit | KeyboardInterrupt)
+        if is_fatal or not isinstance(outcome, BaseException):
+            outcome = subprocess.SubprocessError(f"{name} raised {outcome!r}")
+        if self._traceback:  # Its own __setattr__ may refuse, as a frozen dataclass's does.
+            BaseException.__setattr__(outcome, "__cause__", RemoteTraceback(self._traceback))
+        return None, outcome
+
+
+def conclude(name: str, ended: RunResult, answer: Answer | None) -> CallResult[Any]:
+    ended.args = name
+    if answer and ended.reason in ("exited", "crashed"):
+        return CallResult._of(ended, *answer.load(name))
+    error = subprocess.SubprocessError(f"{name} ended its process without returning")
+    try:
+        ended.check_returncode()
+    except subprocess.SubprocessError as why:
+        error = why.with_traceback(None)
+    return CallResult._of(ended, None, error)
+
+
+class Worker:
+    """Run ``command`` with ``options`` in a job that is made with ``for_job``. Then ``hang_up``."""
+
+    def __init__(
+        self, options: dict[str, Any], for_job: Mapping[str, Any], *, is_warm: bool = False
+    ) -> None:
+        options = {**options, "env": _environment(options.get("env"), for_job)}
+        self._decoders = {name: _TextForStream() for name in _streams_to_show(options)}
+        # A run passes on all of its output before it ends. A warm worker's run does not end with
+        # the call, so its text has to share the answer's pipe if it is to come first.
+        if self._decoders and not is_warm:
+            options["on_output"] = self._show
+        settings = _settings() | {"relayed": [*self._decoders] if is_warm else []}
+        # -P, since a module in the working directory must not stand in for pickle.
+        flags = [*subprocess._args_from_interpreter_flags(), "-P", "-u"]  # type: ignore[attr-defined]
+        python = python_for_workers()
+        self._channel = Channel()
+        self._channel.send(callee.SETUP, [pickle.dumps(settings)])
+        source = source_to_run(callee.__name__, *self._channel.pipes.numbers)
+        self.command = [python, *flags, "-c", source]
+        self.options = self._channel.pipes.pass_on(options)
+        self.answer: Answer | None = None
+        self.has_loaded = self.is_over = False
+        self._shared: Callable[[], object] = lambda: None  # The function that it was last sent.
+        self._classes: dict[int, type] = {}
+        self._resources: set[tuple[str, str]] = set()
+
+    def load(self, call: PickledCall, kind: bytes = callee.CALL) -> None:
+        parts = [call.pickled]
+        if call.shared and call.shared is self._shared() and self.has_loaded:
+            kind = callee.AGAIN
+        elif call.shared:
+            kind, parts = callee.SHARE, [call.shared.pickled, call.pickled]
+        self._shared = weakref.ref(call.shared) if call.shared else lambda: None
+        self.answer, self.has_loaded = None, False
+        for part in parts:
+            self._classes |= part.classes
+        self._channel.send(kind, [piece for part in parts for piece in part.pieces])
+
+    def go(self, *, wants_peak: bool = False) -> None:
+        self._channel.send(callee.GO, [b"?"] * wants_peak)
+
+    def dismiss(self) -> None:
+        """It exits as a script would, once it has answered."""
+        self._channel.send(callee.STOP)
+
+    def exchange(self, timeout: float) -> bool:
+        """Send and receive for a moment. Returns whether anything came."""
+        messages = self._channel.transfer(timeout)
+        for kind, body in messages or ():
+            if kind in (callee.RETURNED, callee.RAISED):
+                self.answer = Answer(kind, body, self._classes)
+            elif kind == callee.LOADED:
+                self.has_loaded = True
+            else:
+                try:
+                    self._hear(kind, *pickle.load(body))
+                except Exception as error:  # A handler or a stream of the host's.
+                    report_error(error)
+        return messages is not None
+
+    def _hear(self, kind: bytes, *facts: Any) -> None:
+        if kind == callee.OUTPUT:
+            self._show(*facts)
+        elif kind == callee.LOG:
+            _log(*facts)
+        elif facts[2]:
+            self._resources.add(facts[:2])
+        else:
+            self._resources.discard(facts[:2])
+
+    def _show(self, name: str, piece: str | bytes) -> None:
+        if (decoder := self._decoders.get(name)) and (stream := getattr(sys, name)):
+            stream.write(piece if isinstance(piece, str) else decoder.decode(piece))
+
+    def hang_up(self) -> None:
+        """From the run's thread. It ends the other's wait in ``exchange``."""
+        self.is_over = True
+        self._channel.pipes.hang_up()
+
+    def close(self) -> None:
+        """Once its tree has gone: hear its last messages, and remove what it left behind."""
+        with contextlib.closing(self._channel.pipes):
+            with contextlib.suppress(OSError):  # The host has closed the pipes.
+                for _ in range(_MOST_LAST_WORDS):
+                    if not self.exchange(0):
+                        break
+            while self._resources:
+                with contextlib.suppress(OSError):  # Its own tracker has had the time to.
+                    _remove(*self._resources.pop())
+
+
+def _remove(kind: str, name: str) -> None:
+    """What a resource tracker would."""
+    if kind == "shared_memory":
+        importlib.import_module("_posixshmem").shm_unlink(name)
+    elif kind in ("semaphore", "semlock"):
+        importlib.import_module("_multiprocessing").sem_unlink(name)
+    elif kind == "folder" and os.path.isabs(name):
+        importlib.import_module("shutil").rmtree(name)
+
+
+def _settings() -> dict[str, Any]:
+    """What a worker takes over from its caller."""
+    process = sys.modules.get("multiprocessing.process")
+    return {
+        "path": list(_import_path()),
+        "argv": list(map(str, getattr(sys, "argv", ()))),
+        "authkey": process and bytes(process.current_process().authkey),
+        "log_levels": _log_levels(),
+    }
+
+
+def _import_path() -> Iterator[str]:
+    for entry in sys.path:
+        with contextlib.suppress(FileNotFoundError):  # The working directory has been deleted.
+            yield os.path.abspath(entry)
+
+
+def _log_levels() -> dict[str, int]:
+    """Empty if this program has no handler. A worker's warnings then go to its own stderr."""
+    if not (logging := sys.modules.get("logging")):
+        return {}
+    known = {"": logging.root, **logging.root.manager.loggerDict}
+    loggers = {name: each for name, each in known.items() if isinstance(each, logging.Logger)}
+    if {type(h) for each in loggers.values() for h in each.handlers} <= {logging.NullHandler}:
+        return {}
+    return {name: each.level for name, each in loggers.items() if each.level or not name}
+
+
+def _log(fields: dict[str, Any], served: list[object]) -> None:
+    import logging
+
+    record = logging.makeLogRecord(fields)
+    logger = logging.getLogger(record.name)
+    if logger.isEnabledFor(record.levelno) and logger.filter(record):
+        handlers = handlers_of(logger)
+        if not (handlers or served):
+            logger.callHandlers(record)  # It has a last resort.
+        for handler, place in handlers:
+            if record.levelno >= handler.level and place not in served:
+                handler.handle(record)
+
+
+def _environment(given: Any, for_job: Mapping[str, Any]) -> dict[Any, Any]:
+    defaults = {"PYTHONIOENCODING": "utf-8"} if _is_redirected() else {}
+    if cores := _cpu_cap(for_job):
+        threads = min(math.ceil(cores), os.cpu_count() or 1)
+        defaults |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
+    return {**defaults, **(os.environ if given is None else given)}
+
+
+def _cpu_cap(options: Mapping[str, Any]) -> float | None:
+    """The tightest of the caps that the function will be under, as they were asked for."""
+    caps = [options.get("cpu")]
+    if (resources := options.get("resources")) is not None:
+        block = resources if isinstance(resources, Resources) else Resources.from_mapping(resources)
+        caps.append(block.limits.get("cpu"))
+    with contextlib.suppress(AttributeError, ValueError):  # A bad parent is for Job to refuse.
+        caps.append(options["parent"].limits.cpu if "parent" in options else None)
+    return min((float(Quantity(cap)) for cap in caps if cap), default=None)
+
+
+def out_of_reach_of_ctrl_c(options: dict[str, Any]) -> dict[str, Any]:
+    """Ctrl+C and Jupyter's stop button signal a whole process group."""
+    if sys.platform == "win32":
+        flags = options.get("creationflags", 0) | subprocess.CREATE_NEW_PROCESS_GROUP
+        return {**options, "creationflags": flags}
+    if options.get("start_new_session") or options.get("process_group") is not None:
+        return options
+    # Another group of the same session would be stopped if it read from the terminal.
+    if options.get("stdin") is None and os.isatty(0):
+        return {**options, "start_new_session": True}
+    return {**options, "process_group": 0}
+
+
+def flush_streams() -> None:
+    """So that what the caller has printed comes before what the function prints."""
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):  # Stand-ins keep the order.
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # Closed, or in a write.
+            stream.flush()
+
+
+def _is_redirected() -> bool:
+    return sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
+
+
+def _streams_to_show(options: dict[str, Any]) -> list[str]:
+    """In a notebook, ``sys.stdout`` is the cell, and the real one is the server's terminal."""
+    is_taken = any(options.get(name) for name in ("capture_output", "on_output"))
+    if is_taken or options.get("max_output") is not None or not _is_redirected():
+        return []
+    return [name for name in ("stdout", "stderr") if options.get(name) is None]
+
+
+class _TextForStream(codecs.BufferedIncrementalDecoder):
+    """Undoes a child's line ends, which a text stream adds again. A progress bar's CR stays."""
+
+    def __init__(self) -> None:
+        super().__init__("replace")
+
+    def _buffer_decode(self, input: Any, errors: str, final: bool) -> tuple[str, int]:
+        whole = input.removesuffix(os.linesep[:-1].encode())  # It may be half of a line end.
+        text, used = codecs.utf_8_decode(whole, errors, final)
+        return text.replace(os.linesep, "\n"), used

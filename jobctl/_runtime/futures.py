@@ -1,0 +1,79 @@
+"""A ``Future`` that no signal handler can leave locked, and no forked child can hang on."""
+
+import os
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future
+from operator import attrgetter
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+def inherited_error() -> RuntimeError:
+    return RuntimeError(
+        "this process was forked while it had unfinished tasks, and those belong to the parent. "
+        "Make a new Scheduler or WorkerPool here."
+    )
+
+
+class _Condition(threading.Condition):
+    """``Future``'s own methods take this in the caller's thread, where a handler may raise."""
+
+    _lock: Any
+
+    def __enter__(self) -> Any:
+        # CPython can run a handler just after a call into C, and so before the `with` has begun.
+        # It runs none after a step of an iterator, or on return from Python code.
+        for _ in iter(self._lock.acquire, None):
+            break
+
+    # The lock's own method, since a handler can run on entry to any that is written in Python.
+    __exit__ = property(attrgetter("_lock.__exit__"))
+
+
+class SafeFuture(Future[_T]):
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._is_inherited = False  # It was unfinished when this process was forked.
+        super().__init__()
+
+    @property
+    def _condition(self) -> threading.Condition:
+        """Every method of ``Future`` begins here, and so do ``wait`` and ``as_completed``."""
+        if self._pid != os.getpid():
+            self._disown()
+        return self._own_condition
+
+    @_condition.setter
+    def _condition(self, _: threading.Condition) -> None:
+        self._own_condition = _Condition()
+
+    def _disown(self) -> None:
+        """The thread that would finish it, and any that held its lock, are in the parent."""
+        self._own_condition = _Condition()
+        self._done_callbacks: Iterable[object] = []
+        self._waiters = []
+        self._pid = os.getpid()
+        if not self.done():
+            self._is_inherited = True
+            self.set_exception(inherited_error())
+
+    def _mark_running(self) -> None:
+        """Nobody waits for this, so it needs no lock. Only a task that is queued is cancelled."""
+        self._state = "RUNNING"
+
+    def _mark_cancelled(self) -> None:
+        """May be repeated, and then goes on from where it was interrupted."""
+        try:
+            Future.cancel(self)
+            self._invoke_callbacks()
+        finally:
+            with self._condition:
+                if self._state == "CANCELLED":  # Until then, `wait` does not count it as done.
+                    self.set_running_or_notify_cancel()
+
+    def _invoke_callbacks(self) -> None:
+        # An iterator remembers which have been called.
+        self._done_callbacks = iter(self._done_callbacks)
+        super()._invoke_callbacks()  # type: ignore[misc]
