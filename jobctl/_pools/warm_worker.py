@@ -61,6 +61,7 @@ class WarmWorker:
         self._oom_is_fatal = for_job["on_oom"] == "kill"
         self.calls = 0  # That have begun.
         self.is_spent = False
+        self._last_meter: _Meter | None = None
 
     def _run(self) -> None:
         try:
@@ -82,13 +83,15 @@ class WarmWorker:
         kind: bytes = callee.CALL,
     ) -> CallResult[Any]:
         worker, name = self._worker, call.__qualname__
-        worker.load(call, kind)
+        is_measured = wants_figures or cpu_timeout < math.inf
+        meter = _Meter(self._job, is_measured, self._last_meter)
+        worker.load(call, kind, measure=wants_figures)
         loading = Deadlines(timeout + _LOADING_SECONDS, math.inf, float)
         cause = self._wait(lambda: worker.has_loaded or bool(worker.answer), is_wanted, loading)
-        meter = _Meter(self._job, wants_figures or cpu_timeout < math.inf)
-        if has_begun := worker.has_loaded and not (cause or worker.is_over):
-            self.calls += 1
-            worker.go(wants_peak=wants_figures)
+        if worker.has_loaded and not (worker.has_begun or worker.is_over):
+            meter = _Meter(self._job, is_measured)
+            worker.go()
+        if worker.has_begun and not worker.answer:
             deadlines = Deadlines(timeout, cpu_timeout, meter.cpu_seconds)
             cause = self._wait(lambda: bool(worker.answer), is_wanted, deadlines, meter.follow)
         answer = None if cause else worker.answer
@@ -102,8 +105,8 @@ class WarmWorker:
             ended._timeout = timeout
             if ended.reason == "cpu_timeout":
                 ended._explanation = f"used up its {cpu_timeout:g} seconds of CPU time."
-        if has_begun or answer:  # Or else the figures of the worker's whole life say more.
-            meter.fill(ended, answer.peak_bytes if answer else None)
+        self.calls, self._last_meter = self.calls + worker.has_begun, meter
+        meter.fill(ended, answer.peak_bytes if answer else None)
         return conclude(name, ended, answer)
 
     def _count_ooms(self, meter: "_Meter") -> int | None:
@@ -124,10 +127,12 @@ class WarmWorker:
         follow: Callable[[], float] = lambda: math.inf,
     ) -> str | None:
         """Returns why the worker has to be stopped, if it has."""
-        while not (is_done() or self._worker.is_over):
+        while not is_done():
+            if self._worker.is_over:
+                self._worker.drain()
+                break
             if cause := deadlines.met() if is_wanted() else "killed":
-                # This thread may have been kept waiting, while the answer came in time.
-                self._worker.exchange(0)
+                self._worker.exchange(0)  # It may have answered in time, while this thread waited.
                 return None if is_done() else cause
             self._worker.exchange(min(deadlines.pause(), follow(), _PAUSE))
         return None
@@ -138,6 +143,7 @@ class WarmWorker:
             self._step.abandon()
         while not self._worker.is_over:
             self._worker.exchange(_PAUSE)
+        self._worker.drain()
         if not isinstance(ended := self._ended, RunResult):
             raise ended or AssertionError
         if cause and ended.reason == "killed":
@@ -157,11 +163,15 @@ def killed_early(name: str) -> RunResult:
 class _Meter:
     """What a job uses from now on. Its parent may close it at any moment."""
 
-    def __init__(self, job: Job, wants_figures: bool) -> None:
+    def __init__(self, job: Job, wants_figures: bool, last: "_Meter | None" = None) -> None:
         self._job, self._wants_figures = job, wants_figures
         self._peak: RunPeak | None = None
-        self._before = self._account() if wants_figures else None
         self._started_at, self._began = datetime.now(UTC), time.monotonic()
+        self._ended = 0.0
+        self._after: Accounting | None = None
+        # With no cgroup a reading is slow, and the last call's may be fresh enough.
+        fresh = last._after if last and self._began < last._ended + _BRIEF_SECONDS else None
+        self._before = fresh or (self._account() if wants_figures else None)
 
     def is_brief(self) -> bool:
         return time.monotonic() < self._began + _BRIEF_SECONDS
@@ -199,9 +209,9 @@ class _Meter:
         result.started_at, result.wall_seconds = self._started_at, time.monotonic() - self._began
         if not self._wants_figures:
             return
-        now = self._account()
+        self._after, self._ended = self._account(), time.monotonic()
         for name in "cpu_seconds", "user_seconds", "system_seconds", "throttled_seconds":
-            setattr(result, name, self._used(name, now))
+            setattr(result, name, self._used(name, self._after))
         if own_peak and not self._peak:
             result.peak_memory_bytes = own_peak
         elif result.reason != "oom":  # Or the run's peak is this call's.

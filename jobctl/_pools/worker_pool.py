@@ -176,7 +176,8 @@ class _Crew:
             except BaseException as error:
                 settle = functools.partial(call.set_exception, error)
                 self._retire(workers, at_once=True)
-            with signal_mask(self._mask):  # A callback may start a process.
+            # A callback may start a process, which would inherit this thread's mask.
+            with signal_mask(self._mask if call._done_callbacks else None):
                 settle()
 
     def _perform(

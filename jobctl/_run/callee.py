@@ -13,6 +13,7 @@ import os
 import pickle
 import struct
 import sys
+import time
 
 from .callee_imports import Finder
 
@@ -22,14 +23,16 @@ if TYPE_CHECKING:
 
 HEADER = struct.Struct("<cQ")
 
-# From the caller. A call is a function and its arguments. SHARE puts a function before that, which
-# the worker keeps, and uses for this call and for each AGAIN.
+# From the caller. A call is a byte that says whether to measure it, a function and its arguments.
+# SHARE also brings a function that the worker keeps, and uses for this call and for each AGAIN.
 SETUP, INITIALIZE, CALL, SHARE, AGAIN, GO, STOP = b"S", b"I", b"C", b"H", b"A", b"G", b"Q"
-# From the worker. Once it has loaded a call it waits for GO, so that the caller knows whether the
-# function has begun, and can leave the imports out of its time. Then comes one of two answers.
-LOADED, RETURNED, RAISED = b"B", b"R", b"X"
+# From the worker. BEGUN says that the function is being called. But if loading it was slow, the
+# worker says READY and waits for GO, so that the caller can leave that out of the call's figures.
+BEGUN, READY, RETURNED, RAISED = b"B", b"Y", b"R", b"X"
 OUTPUT, LOG, RESOURCE = b"O", b"L", b"T"  # These can come at any time.
 
+_SMALL = 1 << 16  # Bytes, which are quicker to copy than to handle apart.
+_SLOW_SECONDS = 0.002
 _WORTH_COLLECTING = 16 << 20  # Bytes of pickles.
 
 # The globals of a script's or a cell's functions, which come by value. They go when the function
@@ -76,7 +79,7 @@ class _Body(io.RawIOBase):
     """The next bytes of a pipe. Pickles load straight from here, so an array is held only once."""
 
     def __init__(self, pipe: _Pipe, size: int) -> None:
-        self._pipe, self.size, self._left = pipe, size, size
+        self._pipe, self._left = pipe, size
 
     def readable(self) -> bool:
         return True
@@ -96,10 +99,20 @@ class _Link:
     def __init__(self, requests: int, answers: int) -> None:
         self._requests, self._answers = _Pipe(requests, "r"), _Pipe(answers, "w")
         self.pid, self._lock, self._is_sending = os.getpid(), _thread.RLock(), False
+        self.earlier_bytes = self._size = 0  # Of the messages before the last one, and of that.
 
     def receive(self) -> tuple[bytes, Any]:
-        kind, size = HEADER.unpack(_Body(self._requests, HEADER.size).readall())
+        kind, size = HEADER.unpack(self._read(HEADER.size))
+        self.earlier_bytes, self._size = self.earlier_bytes + self._size, size
+        if size < _SMALL:
+            return kind, io.BytesIO(self._read(size))
         return kind, io.BufferedReader(_Body(self._requests, size))
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            data += self._requests.file().read(size - len(data)) or os._exit(1)
+        return data
 
     def send(self, kind: bytes, facts: object, pieces: Any = ()) -> bool:
         """False in a fork, or in a handler or finalizer that has interrupted another message."""
@@ -107,7 +120,7 @@ class _Link:
             return False
         first = pickle.dumps(facts)
         first = HEADER.pack(kind, len(first) + sum(map(len, pieces))) + first
-        if len(pieces) == 1 and len(pieces[0]) < 1 << 16:
+        if len(pieces) == 1 and len(pieces[0]) < _SMALL:
             first, pieces = first + pieces[0], ()
         with self._lock:
             if self._is_sending:
@@ -157,22 +170,24 @@ class _Callee:
         self._shared: Any = None
         self._initialized: set[str] = set()  # The globals that the initializer uses.
         self._keys: dict[int, tuple[int, type]] = {}  # Of the caller's classes, by their id here.
-        self._loaded_bytes = 0
 
     def serve(self) -> bool:
         """Returns whether the last call failed."""
-        has_failed = False
+        has_failed, is_first = False, True
         while (message := self._link.receive())[0] != STOP:
             if message[0] != GO:  # Sent ahead, for a call that then could not be loaded.
-                has_failed = self._answer(*message)
+                has_failed, is_first = self._answer(*message, is_first), False
         return has_failed
 
-    def _answer(self, kind: bytes, body: Any) -> bool:
-        text, is_measured = None, False
+    def _answer(self, kind: bytes, body: Any, is_first: bool) -> bool:
+        text, is_measured, began = None, body.read(1) == b"\1", time.perf_counter()
         try:
             function, args, keywords = self._load_call(kind, body)
-            self._link.send(LOADED, None)
-            if is_measured := bool(self._link.receive()[1].read()):
+            is_slow = is_first or time.perf_counter() - began > _SLOW_SECONDS
+            self._link.send(READY if is_slow else BEGUN, None)
+            if is_slow:
+                self._link.receive()
+            if is_measured:
                 _reset_peak()
             outcome = function(*args, **keywords)
         except BaseException as error:
@@ -189,7 +204,6 @@ class _Callee:
     def _load_call(self, kind: bytes, body: Any) -> tuple[Any, Any, Any]:
         if kind != AGAIN:
             self._forget_earlier_calls()
-        self._loaded_bytes += body.raw.size
         # A function brings the caller's values of its globals, where the initializer has not run.
         initialized = {name: _globals[name] for name in self._initialized & _globals.keys()}
         try:
@@ -212,9 +226,9 @@ class _Callee:
         self._shared = None
         if not self._initialized:
             _globals = {}
-        if self._loaded_bytes > _WORTH_COLLECTING:
+        if self._link.earlier_bytes > _WORTH_COLLECTING:
             gc.collect()  # Functions and their globals refer to each other.
-            self._loaded_bytes = 0
+            self._link.earlier_bytes = 0
 
     def _load(self, body: Any) -> Any:
         self._finder.learn(*pickle.load(body))
@@ -275,8 +289,11 @@ def _peak() -> int | None:
         return None
     try:
         with io.FileIO("/proc/self/status") as file:
-            words = file.read().split()
-        peak, files = (int(words[words.index(name) + 1]) for name in (b"VmHWM:", b"RssFile:"))
+            status = file.read(4096)
+        peak, files = (
+            int(status.partition(name)[2].partition(b"kB")[0])
+            for name in (b"\nVmHWM:", b"\nRssFile:")
+        )
     except (OSError, ValueError):
         return None
     return (peak - files) << 10

@@ -39,7 +39,7 @@ class Channel:
 
     def transfer(self, timeout: float) -> list[Message] | None:
         """Wait for any progress. Returns the messages now whole, or ``None`` if nothing came."""
-        written, data = self.pipes.transfer(self._outgoing[0] if self._outgoing else None, timeout)
+        written, data = self.pipes.transfer(self._outgoing, timeout)
         if written and (rest := self._outgoing.popleft()[written:]):
             self._outgoing.appendleft(rest)
         return self._take(memoryview(data)) if data else None
@@ -85,11 +85,12 @@ if sys.platform == "win32":
             startup.lpAttributeList = {"handle_list": [*listed, *self.numbers]}
             return {**options, "startupinfo": startup}
 
-        def transfer(self, data: memoryview | None, timeout: float) -> tuple[int, bytes]:
+        def transfer(self, outgoing: deque[memoryview], timeout: float) -> tuple[int, bytes]:
             written, received = 0, b""
             with contextlib.suppress(BrokenPipeError):  # The end of the file.
-                if data and not self._write:
-                    self._write = _winapi.WriteFile(self._writer.handle, data[:_CHUNK], True)[0]
+                if outgoing and not self._write:
+                    chunk = outgoing[0][:_CHUNK]
+                    self._write = _winapi.WriteFile(self._writer.handle, chunk, True)[0]
                 if not self._read:
                     self._read = _winapi.ReadFile(self._reader.handle, _CHUNK, True)[0]
                 events = [each.event for each in (self._read, self._write) if each]
@@ -132,17 +133,16 @@ else:
         def pass_on(self, options: dict[str, Any]) -> dict[str, Any]:
             return {**options, "pass_fds": (*options.get("pass_fds", ()), *self.numbers)}
 
-        def transfer(self, data: memoryview | None, timeout: float) -> tuple[int, bytes]:
-            events = {self._reader.fileno(): descriptors.READ}
-            if data:
-                events[self._writer.fileno()] = descriptors.WRITE
-            ready = descriptors.poll(events, timeout)
-            written, received = 0, b""
-            if data and self._writer.number in ready:
-                written = os.write(self._writer.fileno(), data)
-            if self._reader.number in ready:
-                received = os.read(self._reader.fileno(), _CHUNK)
-            return written, received
+        def transfer(self, outgoing: deque[memoryview], timeout: float) -> tuple[int, bytes]:
+            written, events = 0, {self._reader.fileno(): descriptors.READ}
+            if outgoing:
+                with contextlib.suppress(BlockingIOError):
+                    written = os.write(self._writer.fileno(), outgoing[0])
+                if written < len(outgoing[0]) or len(outgoing) > 1:
+                    events[self._writer.number] = descriptors.WRITE
+            if self._reader.number in descriptors.poll(events, timeout):
+                return written, os.read(self._reader.fileno(), _CHUNK)
+            return written, b""
 
         def hang_up(self) -> None:
             self._close_theirs(self.numbers[1])

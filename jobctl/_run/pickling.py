@@ -89,6 +89,8 @@ class PickledCall:
 def name_of(function: object) -> str:
     if not (callable(function) or isinstance(function, SharedFunction)):
         raise TypeError(f"a function is needed, not {function!r}. For a command, use run().")
+    while isinstance(function, functools.partial):
+        function = function.func
     return getattr(function, "__qualname__", None) or type(function).__name__
 
 

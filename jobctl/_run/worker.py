@@ -107,25 +107,27 @@ class Worker:
         self.command = [python, *flags, "-c", source]
         self.options = self._channel.pipes.pass_on(options)
         self.answer: Answer | None = None
-        self.has_loaded = self.is_over = False
+        self.has_loaded = self.has_begun = self.is_over = False
         self._shared: Callable[[], object] = lambda: None  # The function that it was last sent.
         self._classes: dict[int, type] = {}
         self._resources: set[tuple[str, str]] = set()
 
-    def load(self, call: PickledCall, kind: bytes = callee.CALL) -> None:
+    def load(self, call: PickledCall, kind: bytes = callee.CALL, *, measure: bool = False) -> None:
         parts = [call.pickled]
         if call.shared and call.shared is self._shared() and self.has_loaded:
             kind = callee.AGAIN
         elif call.shared:
             kind, parts = callee.SHARE, [call.shared.pickled, call.pickled]
         self._shared = weakref.ref(call.shared) if call.shared else lambda: None
-        self.answer, self.has_loaded = None, False
+        self.answer, self.has_loaded, self.has_begun = None, False, False
         for part in parts:
             self._classes |= part.classes
-        self._channel.send(kind, [piece for part in parts for piece in part.pieces])
+        pieces = (piece for part in parts for piece in part.pieces)
+        self._channel.send(kind, [bytes([measure]), *pieces])
 
-    def go(self, *, wants_peak: bool = False) -> None:
-        self._channel.send(callee.GO, [b"?"] * wants_peak)
+    def go(self) -> None:
+        self.has_begun = True
+        self._channel.send(callee.GO)
 
     def dismiss(self) -> None:
         """It exits as a script would, once it has answered."""
@@ -137,8 +139,9 @@ class Worker:
         for kind, body in messages or ():
             if kind in (callee.RETURNED, callee.RAISED):
                 self.answer = Answer(kind, body, self._classes)
-            elif kind == callee.LOADED:
+            elif kind in (callee.BEGUN, callee.READY):
                 self.has_loaded = True
+                self.has_begun |= kind == callee.BEGUN
             else:
                 try:
                     self._hear(kind, *pickle.load(body))
@@ -160,6 +163,12 @@ class Worker:
         if (decoder := self._decoders.get(name)) and (stream := getattr(sys, name)):
             stream.write(piece if isinstance(piece, str) else decoder.decode(piece))
 
+    def drain(self) -> None:
+        """Take what has come already."""
+        for _ in range(_MOST_LAST_WORDS):
+            if not self.exchange(0):
+                break
+
     def hang_up(self) -> None:
         """From the run's thread. It ends the other's wait in ``exchange``."""
         self.is_over = True
@@ -169,9 +178,7 @@ class Worker:
         """Once its tree has gone: hear its last messages, and remove what it left behind."""
         with contextlib.closing(self._channel.pipes):
             with contextlib.suppress(OSError):  # The host has closed the pipes.
-                for _ in range(_MOST_LAST_WORDS):
-                    if not self.exchange(0):
-                        break
+                self.drain()
             while self._resources:
                 with contextlib.suppress(OSError):  # Its own tracker has had the time to.
                     _remove(*self._resources.pop())

@@ -4,8 +4,12 @@ import asyncio
 import contextlib
 import functools
 import io
+import logging
+import multiprocessing
+import operator
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -208,6 +212,143 @@ def test_calls_can_be_awaited_together_and_cancelled():
 def test_a_command_is_refused_with_advice():
     with pytest.raises(TypeError, match=r"use run\(\)"):
         jobctl.call(["ls"])
+
+
+def test_a_keyword_that_is_not_an_option_is_refused_with_advice():
+    with pytest.raises(TypeError, match=r"takes no 'b'.*functools.partial"):
+        jobctl.call(functions.divide, 1, b=2)
+
+
+def test_the_function_has_the_callers_flags_and_its_output_follows_the_callers():
+    code = "import jobctl; print('first'); jobctl.call(exec, 'import sys; "
+    code += "print(sys.warnoptions, sys.flags.utf8_mode, sys.argv[1])')"
+    command = [sys.executable, "-Werror", "-Xutf8", "-c", code, "word"]
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    assert subprocess.check_output(command, env=env).split() == [
+        b"first",
+        b"['error']",
+        b"1",
+        b"word",
+    ]
+
+
+def test_a_module_is_found_after_its_folder_has_left_the_path(tmp_path, monkeypatch):
+    (tmp_path / "off_path_helper.py").write_text("FACTOR = 2")
+    (tmp_path / "off_path.py").write_text("from off_path_helper import *\ndef f(): return FACTOR")
+    with monkeypatch.context() as patch:  # As Celery imports its app.
+        patch.syspath_prepend(tmp_path)
+        import off_path
+    assert jobctl.call(off_path.f).value == 2
+
+
+def test_a_call_needs_no_temporary_folder(monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", "/nonexistent")
+    assert jobctl.call(abs, -3).value == 3
+
+
+def test_a_function_that_closes_every_descriptor_keeps_the_files_that_it_then_opens(tmp_path):
+    code = "import os; os.closerange(3, 1024); os.logs = [open(str(n), 'w') for n in range(64)]"
+    result = jobctl.call(exec, code, {}, cwd=tmp_path, capture_output=True)
+    assert b"closed the pipes" in result.stderr and result.exception
+    assert {file.read_bytes() for file in tmp_path.iterdir()} == {b""}
+
+
+def test_the_function_can_use_a_managers_queue():
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        queue = manager.Queue()
+        jobctl.call(operator.methodcaller("put", "half way"), queue, check=True)
+        assert queue.get_nowait() == "half way"
+
+
+def test_log_records_reach_the_callers_handlers_and_the_functions_own_but_none_twice(tmp_path):
+    shared, own = tmp_path / "shared.log", tmp_path / "own.log"
+    code = f"""if True:
+        import logging
+        logging.basicConfig(filename={str(own)!r}, format="%(message)s")
+        logging.getLogger("app").addHandler(logging.FileHandler({str(shared)!r}))
+        logging.getLogger("app").info("said %d", 1)
+    """
+    logger, text = logging.getLogger("app"), io.StringIO()
+    with contextlib.ExitStack() as stack:
+        stack.callback(logger.setLevel, logging.NOTSET)
+        logger.setLevel(logging.INFO)
+        for handler in logging.FileHandler(shared), logging.StreamHandler(text):
+            logger.addHandler(stack.enter_context(contextlib.closing(handler)))
+            stack.callback(logger.removeHandler, handler)
+        jobctl.call(exec, code, {}, check=True)
+    assert shared.read_text() == own.read_text() == text.getvalue() == "said 1\n"
+
+
+@needs("linux", "not guest")
+def test_shared_memory_goes_with_a_killed_function_unless_it_was_the_callers(name):
+    code = f"""
+        import jobctl, os
+        from multiprocessing.shared_memory import SharedMemory
+        mine = SharedMemory("{name}-mine", create=True, size=9)
+        use = "from multiprocessing.shared_memory import SharedMemory as S; S('{name}-mine'); "
+        jobctl.call(exec, use, check=True)
+        jobctl.call(exec, use + "S('{name}', True, 9); import os; os.killpg(0, 9)", process_group=0)
+        print(*(each for each in os.listdir("/dev/shm") if "{name}" in each))
+        mine.unlink()
+    """
+    assert script(code) == f"{name}-mine"
+
+
+@needs("primary", "not guest")
+def test_a_cells_caches_slots_frozen_errors_and_source_lines_travel():
+    cell = """
+        import dataclasses, functools, jobctl
+        @functools.cache
+        def square(n): return n * n
+        class Point:
+            __slots__ = ("x",)
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class Rejected(Exception):
+            code: int
+        def make():
+            point = Point()
+            point.x = square(3)
+            return point
+        def fail():
+            raise Rejected(7)  # The culprit.
+        error = jobctl.call(fail).exception
+        print(jobctl.call(make).value.x, error == Rejected(7), "culprit" in str(error.__cause__))
+    """
+    code = f"""
+        from IPython.core.interactiveshell import InteractiveShell
+        from traitlets.config import Config
+        shell = InteractiveShell.instance(config=Config(HistoryManager=Config(enabled=False)))
+        shell.run_cell({textwrap.dedent(cell)!r})
+    """
+    output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)])
+    assert output.split() == [b"9", b"True", b"True"]
+
+
+@needs("not windows")
+def test_a_signal_to_the_callers_group_spares_the_calls_that_it_is_not_waiting_for():
+    from jobctl.scheduler import Scheduler
+
+    with Scheduler() as node:
+        groups = node.call(os.getpgrp).result(), asyncio.run(jobctl.call_async(os.getpgrp))
+    assert os.getpgrp() not in [group.value for group in groups]
+
+
+@needs("windows")
+def test_a_call_works_in_a_service_whose_executable_is_pywin32s_host(tmp_path, monkeypatch):
+    host = shutil.copy(shutil.which("cmd"), tmp_path / "pythonservice.exe")
+    monkeypatch.setattr(sys, "executable", str(host))
+    assert jobctl.call(abs, -3, timeout=30 * SLOW).value == 3
+
+
+def test_printed_lines_reach_a_redirected_stream_with_their_ends_as_they_should_be(tmp_path):
+    text = io.StringIO()
+    with open(tmp_path / "log", "w") as file:
+        for stream in text, file:
+            with contextlib.redirect_stdout(stream), jobctl.WorkerPool(1) as pool:
+                jobctl.call(print, "a\n10%\r20%")
+                pool.submit(print, "b")
+    assert text.getvalue() == "a\n10%\r20%\nb\n"
+    assert (tmp_path / "log").read_bytes() == text.getvalue().replace("\n", os.linesep).encode()
 
 
 def test_a_results_table_shows_users_text_as_text():
