@@ -180,15 +180,15 @@ class _Callee:
         return has_failed
 
     def _answer(self, kind: bytes, body: Any, is_first: bool) -> bool:
-        text, is_measured, began = None, body.read(1) == b"\1", time.perf_counter()
+        is_measured, began = body.read(1) == b"\1", time.perf_counter()
+        text = old_peak = None
         try:
             function, args, keywords = self._load_call(kind, body)
             is_slow = is_first or time.perf_counter() - began > _SLOW_SECONDS
             self._link.send(READY if is_slow else BEGUN, None)
             if is_slow:
                 self._link.receive()
-            if is_measured:
-                _reset_peak()
+            old_peak = _reset_peak() if is_measured else None
             outcome = function(*args, **keywords)
         except BaseException as error:
             outcome, text = error, _describe(error)
@@ -197,7 +197,7 @@ class _Callee:
         if kind == INITIALIZE and text is None:
             outcome, self._initialized = None, set(_globals)
         text, pieces = self._dump_answer(outcome, text)
-        peak = _peak() if is_measured else None
+        peak = None if old_peak is None else _peak(above=old_peak)
         self._link.send(RETURNED if text is None else RAISED, (text, peak), pieces)
         return text is not None
 
@@ -273,30 +273,31 @@ def _describe(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def _reset_peak() -> None:
-    """A job's peak shows nothing under an earlier call's. But Linux can restart a process's."""
-    if sys.platform == "linux":
-        try:
-            with io.FileIO("/proc/self/clear_refs", "r+") as file:
-                file.write(b"5")
-        except OSError:
-            return
+def _reset_peak() -> int | None:
+    """A job's peak shows nothing under an earlier call's, but Linux can restart a process's.
 
-
-def _peak() -> int | None:
-    """This process's, less its mapped files."""
+    Returns how much of the old one remains, or ``None`` if that cannot be known.
+    """
     if sys.platform != "linux":
         return None
     try:
+        with io.FileIO("/proc/self/clear_refs", "r+") as file:
+            file.write(b"5")
+    except OSError:  # A process that has changed its user, or has capabilities, is refused.
+        return _peak(above=0)
+    return 0
+
+
+def _peak(*, above: int) -> int | None:
+    """This process's, less its mapped files."""
+    try:
         with io.FileIO("/proc/self/status") as file:
             status = file.read(4096)
-        peak, files = (
-            int(status.partition(name)[2].partition(b"kB")[0])
-            for name in (b"\nVmHWM:", b"\nRssFile:")
-        )
+        names = b"\nVmHWM:", b"\nRssFile:"
+        peak, files = (int(status.partition(name)[2].partition(b"kB")[0]) << 10 for name in names)
     except (OSError, ValueError):
         return None
-    return (peak - files) << 10
+    return peak - files if peak - files > above else None
 
 
 def main(requests: int, answers: int) -> None:

@@ -62,7 +62,9 @@ class Unloadable:
 
 
 def hold(mebibytes):
-    return len(b"x" * (mebibytes << 20)) >> 20
+    held = b"x" * (mebibytes << 20)
+    time.sleep(0.2 if held else 0)
+    return len(held) >> 20
 
 
 def spin(seconds=600):

@@ -124,7 +124,7 @@ def test_windows_report_of_the_memory_limit_costs_only_the_running_call(standin,
     with WorkerPool(1, memory="100Mi") as pool:
         greedy, queued = pool.call(functions.note_and_sleep, tmp_path), pool.submit(abs, -1)
         [worker] = noted(tmp_path)
-        standin.job().post(10, worker.pid)  # JOB_OBJECT_MSG_JOB_MEMORY_LIMIT.
+        standin.job().post(standin.JOB_MEMORY_LIMIT, worker.pid)
         assert (greedy.result().reason, queued.result()) == ("oom", 1)
 
 

@@ -1,14 +1,17 @@
 """What docs/guide-notebooks.md promises, in a real Jupyter kernel."""
 
 import re
+import subprocess
+import sys
 
+import psutil
 import pytest
 
 from tests.docs.pages import blocks
 from tests.lane import needs
 from tests.workloads import WINDOWS, is_running
 
-pytestmark = needs("enforcement", "primary")
+enforcement = needs("enforcement", "primary")
 
 
 def execute(*cells):
@@ -29,17 +32,25 @@ class Kernel:
     def run(self, cell, on_print=lambda text: None):
         """What the cell printed, what it displayed, and the name of its error."""
         printed, shown = [], {}
+        self.complaints, self.displays = "", []
 
         def receive(message):
             content = message["content"]
             shown.update(content.get("data", {}))
+            if "transient" in content:
+                self.displays.append((message["msg_type"], content["data"].get("text/plain")))
             if content.get("name") == "stdout":
                 printed.append(content["text"])
+            elif content.get("name") == "stderr":
+                self.complaints += content["text"]
+            if content.get("name"):
                 on_print("".join(printed))
 
         reply = self._client.execute_interactive(
-            cell, output_hook=receive, timeout=60, stop_on_error=False
+            cell, output_hook=receive, timeout=90, stop_on_error=False
         )
+        if self.displays and self.displays[-1][1].startswith("wall"):  # It has lasted a second.
+            printed.append(f"{self.displays[-1][1]}\n")
         return "".join(printed), shown, reply["content"].get("ename")
 
 
@@ -48,28 +59,92 @@ def kernel(tmp_path, monkeypatch):
     from jupyter_client.manager import start_new_kernel
 
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # Or its memory would depend on the machine.
+    monkeypatch.setenv("JOBCTL_TEST_STRICT", "1")  # No job gets a best_effort that the cell lacks.
     manager, client = start_new_kernel(cwd=str(tmp_path))
     yield Kernel(manager, client)
     client.stop_channels()
     manager.shutdown_kernel()
 
 
-FIGURES = r"wall [\d.]+ s, CPU [\d.]+ s, peak memory (\d+)Mi\n"
+FIGURES = r"wall [\d.]+ s, CPU [\d.]+ s, peak memory (\d+)Mi \(\+(\d+)Mi\)\n"
+
+as_root_and_with_no_cgroup = pytest.mark.parametrize(
+    "has_a_kernels_limits",
+    [pytest.param(True, marks=enforcement), pytest.param(False, marks=needs("posix", "watched"))],
+)
 
 
-def test_the_guide_runs_and_shows_what_it_says(kernel):
-    cells = blocks("guide-notebooks.md", "i?python")
-    printed, shown, errors = zip(*map(kernel.run, cells), strict=True)
-    assert not any(errors)
-    assert 200 < int(re.fullmatch(FIGURES, printed[1])[1]) < 400
-    assert "memory_bytes" in shown[2]["text/html"]
-    assert printed[3] == blocks("guide-notebooks.md", "text")[1]
-    assert "<table" in shown[4]["text/html"]
+@as_root_and_with_no_cgroup
+def test_the_guide_runs_and_shows_what_it_says(kernel, has_a_kernels_limits):
+    cells, says = (
+        iter(blocks("guide-notebooks.md", "i?python")),
+        blocks("guide-notebooks.md", "text"),
+    )
+
+    def run():
+        printed, shown, error = kernel.run(next(cells))
+        assert not error
+        return printed, shown.get("text/html")
+
+    run()
+    peak, growth = map(int, re.fullmatch(FIGURES, run()[0]).groups())
+    assert 180 < growth < 260 and growth + 20 < peak < 400
+    assert "memory_bytes" in run()[1]
+    assert kernel.run(next(cells))[2] == "MemoryError"
+    assert kernel.run("print(rows, len(np.empty(2**28)))")[0] == f"10000 {2**28}\n"
+    printed, table = run()
+    assert printed == says[2] and "\N{BALLOT X} oom" in table
+
+    run()
+    assert "<table" in run()[1] and re.search(r"60/60 .*3 failed", kernel.complaints)
     failed = kernel.run("print(table[table.value.isna()].reason.to_dict(), len(table))")[0]
     crash = "exited" if WINDOWS else "crashed"
-    assert failed == str({1: "timeout", 7: "oom", 13: crash}) + " 20\n"
+    assert failed == str({1: "timeout", 7: "oom", 13: crash}) + " 60\n"
+
+    def press_stop(_):
+        if re.search(r"\| \d\d+/9900", kernel.complaints) and not pressed:
+            pressed.append(kernel.manager.interrupt_kernel())
+
+    pressed = []
+    assert kernel.run(next(cells), press_stop)[2] == "KeyboardInterrupt"
+    assert re.fullmatch(r"[1-9]\d* trials, and the best score is 0\.9\d+\n", run()[0])
+    children = psutil.Process(kernel.manager.provisioner.pid).children(recursive=True)
+    assert not [child for child in children if "callee" in " ".join(child.cmdline())]
+    while has_a_kernels_limits and (cell := next(cells, None)):
+        assert not kernel.run(cell)[2]
 
 
+@as_root_and_with_no_cgroup
+def test_a_cells_limits_end_with_it_and_its_line_is_live(kernel, has_a_kernels_limits):
+    kernel.run("%load_ext jobctl.monitor\nimport os, subprocess, sys, time")
+    sleeper = "[sys.executable, '-c', 'input(); bytes(2**30)'], stdin=subprocess.PIPE"
+    cell = f"%%jobctl --memory 300Mi --cpu 1\nchild = subprocess.Popen({sleeper})\n"
+    printed, _, error = kernel.run(f"{cell}held = b'x' * (150 << 20); time.sleep(1.6); held * 2")
+    assert error == "MemoryError" and 140 < int(re.fullmatch(FIGURES, printed)[2]) < 200
+    assert [kind for kind, _ in kernel.displays[:2]] == ["display_data", "update_display_data"]
+    assert ("--cpu is not enforced" in kernel.complaints) != has_a_kernels_limits
+    assert kernel.run("child.communicate(b'\\n'); print(child.returncode)")[0] == "0\n"
+    assert kernel.run("%%jobctl --memory 100Mi\nheld = None")[2] == "UsageError"
+    assert kernel.run("%%jobctl --memory 512\nheld = None")[2] == "UsageError"
+    assert kernel.run("print(len(held) >> 20)")[0] == "150\n"
+
+
+@enforcement
+def test_an_error_is_placed_in_its_own_cell_and_line():
+    code = """if True:
+        from IPython.core.interactiveshell import InteractiveShell
+        from traitlets.config import Config
+        shell = InteractiveShell.instance(config=Config(HistoryManager=Config(enabled=False)))
+        shell.run_line_magic("load_ext", "jobctl.monitor")
+        shell.run_cell("%%jobctl\\nx = 1\\n{}['nope']", store_history=True)
+    """
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    places = re.findall(r"In\[\d+\], line \d+", re.sub(r"\x1b\[[0-9;]*m", "", output))
+    assert places[-1] == "In[1], line 3"
+
+
+@enforcement
 def test_the_magic_keeps_values_errors_and_limits_and_an_interrupt_ends_only_the_call(kernel):
     kernel.run("%load_ext jobctl.monitor\nimport jobctl, os, time; kept = 41")
     printed, shown, _ = kernel.run("%%jobctl --plot\nkept += 1\nkept")
@@ -96,6 +171,7 @@ def test_the_magic_keeps_values_errors_and_limits_and_an_interrupt_ends_only_the
     assert kernel.run(limits)[0] == "42 None 1Gi\n"
 
 
+@enforcement
 def test_the_later_limit_holds_joblibs_workers_and_the_kernel_survives():
     printed = execute(
         "import os, sys, jobctl; first = jobctl.limit_self(cpu='500m', memory='2Gi').job",
@@ -118,6 +194,7 @@ except Exception as error:
     assert printed == ["", "True 600Mi", "True True", f"{error} True", "exited"]
 
 
+@enforcement
 def test_a_cell_that_passes_the_limit_raises_on_windows_and_loses_its_kernel_on_linux():
     from nbclient.exceptions import CellExecutionError, DeadKernelError
 
