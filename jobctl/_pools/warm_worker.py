@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from .._core.job import Job
 from .._core.peak import RunPeak
+from .._core.run_slot import RunSlot
 from .._kernel import system
 from .._kernel.protocol import Group
 from .._run import callee
@@ -18,7 +19,6 @@ from .._run.pickling import PickledCall
 from .._run.run import Deadlines, Run
 from .._run.worker import Worker, conclude, out_of_reach_of_ctrl_c
 from .._runtime.steps import Step, shielded
-from .._values.accounting import Accounting
 from .._values.result import CallResult, RunResult
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class WarmWorker:
             meter = _Meter(self._job, is_measured)
             worker.go()
         if worker.has_begun and not worker.answer:
-            deadlines = Deadlines(timeout, cpu_timeout, meter.cpu_seconds)
+            deadlines = Deadlines(timeout, cpu_timeout, lambda: meter.cpu_seconds() or 0)
             cause = self._wait(lambda: bool(worker.answer), is_wanted, deadlines, meter.follow)
         answer = None if cause else worker.answer
         ooms = self._count_ooms(meter) if answer else None
@@ -160,18 +160,19 @@ def killed_early(name: str) -> RunResult:
     return RunResult(name, system.KILLED, reason="killed", cpu_seconds=0.0)
 
 
-class _Meter:
-    """What a job uses from now on. Its parent may close it at any moment."""
+class _Meter(RunSlot):
+    """A run's figures, for one call: what its job uses from now on."""
 
     def __init__(self, job: Job, wants_figures: bool, last: "_Meter | None" = None) -> None:
+        super().__init__(job.query_accounting)
         self._job, self._wants_figures = job, wants_figures
         self._peak: RunPeak | None = None
-        self._started_at, self._began = datetime.now(UTC), time.monotonic()
-        self._ended = 0.0
-        self._after: Accounting | None = None
+        self.started_at, self._began, self._ended = datetime.now(UTC), time.monotonic(), 0.0
         # With no cgroup a reading is slow, and the last call's may be fresh enough.
-        fresh = last._after if last and self._began < last._ended + _BRIEF_SECONDS else None
-        self._before = fresh or (self._account() if wants_figures else None)
+        if last and last._after and self._began < last._ended + _BRIEF_SECONDS:
+            self._before = last._after
+        elif wants_figures:
+            self._before = self._read(lambda _: job.query_accounting())
 
     def is_brief(self) -> bool:
         return time.monotonic() < self._began + _BRIEF_SECONDS
@@ -179,18 +180,8 @@ class _Meter:
     def _read(self, query: Callable[[Any], T]) -> T | None:
         try:
             return self._job._state.read(query)
-        except (ValueError, OSError):  # Nothing that only informs may cost the result.
+        except (ValueError, OSError):  # Its parent has closed it. That must not cost the result.
             return None
-
-    def _used(self, name: str, now: Accounting | None) -> float | None:
-        later, earlier = getattr(now, name, None), getattr(self._before, name, None)
-        return None if later is None or earlier is None else max(later - earlier, 0.0)
-
-    def _account(self) -> Accounting | None:
-        return self._read(lambda _: self._job.query_accounting())
-
-    def cpu_seconds(self) -> float:
-        return self._used("cpu_seconds", self._account()) or 0
 
     def follow(self) -> float:
         """Returns the seconds until it should be called again. A look costs several brief calls."""
@@ -206,12 +197,14 @@ class _Meter:
 
     def fill(self, result: RunResult, own_peak: int | None) -> None:
         """``own_peak`` is that of the worker's process, in this call."""
-        result.started_at, result.wall_seconds = self._started_at, time.monotonic() - self._began
+        result.started_at, result.wall_seconds = self.started_at, time.monotonic() - self._began
         if not self._wants_figures:
             return
-        self._after, self._ended = self._account(), time.monotonic()
-        for name in "cpu_seconds", "user_seconds", "system_seconds", "throttled_seconds":
-            setattr(result, name, self._used(name, self._after))
+        self.cpu_seconds()
+        cpu, self._ended = self.cpu_use(), time.monotonic()
+        result.cpu_seconds, result.throttled_seconds = cpu.total, cpu.throttled
+        result.user_seconds, result.system_seconds = cpu.user, cpu.system
+        result.pid_limit_events = None  # The kernel's count is for the worker's whole life.
         if own_peak and not self._peak:
             result.peak_memory_bytes = own_peak
         elif result.reason != "oom":  # Or the run's peak is this call's.

@@ -10,6 +10,7 @@ import math
 import os
 import pickle
 import queue
+import sys
 import threading
 import weakref
 from collections import deque
@@ -264,15 +265,15 @@ class WorkerPool(Executor):
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         max_tasks_per_child: int | None = None,
-        timeout: float | None = None,
-        cpu_timeout: float | None = None,
+        timeout: t.Seconds | None = None,
+        cpu_timeout: t.Seconds | None = None,
         cpu: Amount | None = None,
         memory: Amount | None = None,
         resources: Resources | Mapping[str, Any] | None = None,
         max_pids: int | None = None,
         on_oom: t.OnOom = "kill",
         best_effort: bool = False,
-        grace: float = 0,
+        grace: t.Seconds = 0,
         parent: Job | None = None,
         affinity: Iterable[int] | None = None,
         priority: Priority | None = None,
@@ -301,7 +302,7 @@ class WorkerPool(Executor):
         shielded(start)
         crew.times = self._times(timeout, cpu_timeout)
 
-    def _times(self, timeout: float | None, cpu_timeout: float | None) -> Times:
+    def _times(self, timeout: t.Seconds | None, cpu_timeout: t.Seconds | None) -> Times:
         wall, cpu = self._crew.times
         if timeout is not None:
             wall = arguments.seconds("timeout", timeout)
@@ -337,8 +338,8 @@ class WorkerPool(Executor):
         function: Callable[[*Ts], T],
         /,
         *args: *Ts,
-        timeout: float | None = None,
-        cpu_timeout: float | None = None,
+        timeout: t.Seconds | None = None,
+        cpu_timeout: t.Seconds | None = None,
         **unknown: Never,
     ) -> Future[CallResult[T]]:
         """Queue ``function(*args)``. Its future gives a ``CallResult``, however the call ends.
@@ -429,7 +430,10 @@ class _Bar:
         except ImportError as error:
             error.add_note("progress=True needs tqdm, which the `notebook` extra installs.")
             raise
-        self._bar = tqdm(total=len(calls), desc=name, unit="call", postfix="0 failed", miniters=0)
+        stream = sys.stdout if "ipykernel" in sys.modules else None  # A cell's stderr is red.
+        self._bar = tqdm(
+            None, name, len(calls), file=stream, unit="call", postfix="0 failed", miniters=0
+        )
         self.close = self._bar.close
         self._uncounted, self._failures = set(calls), 0
         self._ended: deque[Any] = deque()

@@ -161,9 +161,11 @@ class _Callee:
         settings = pickle.load(link.receive()[1])
         sys.path[:], sys.argv[:] = settings["path"], settings["argv"]
         for name in settings["relayed"]:
-            relay = io.TextIOWrapper(_Relay(name, link), "utf-8", "backslashreplace")
-            relay.reconfigure(write_through=True)
-            setattr(sys, name, relay)
+            setattr(sys, name, io.TextIOWrapper(_Relay(name, link), "utf-8", "backslashreplace"))
+        # In whole lines, or those of two workers would be mixed word by word.
+        self._streams: list[Any] = [*filter(None, (sys.stdout, sys.stderr))] * settings["is_warm"]
+        for stream in self._streams:
+            stream.reconfigure(line_buffering=True, write_through=False)
         self._finder = Finder(
             settings, lambda *log: link.send(LOG, log), lambda *made: link.send(RESOURCE, made)
         )
@@ -197,6 +199,11 @@ class _Callee:
         if kind == INITIALIZE and text is None:
             outcome, self._initialized = None, set(_globals)
         text, pieces = self._dump_answer(outcome, text)
+        for stream in self._streams:
+            try:
+                stream.flush()
+            except (OSError, ValueError):  # The function has closed it, or its reader has gone.
+                continue
         peak = None if old_peak is None else _peak(above=old_peak)
         self._link.send(RETURNED if text is None else RAISED, (text, peak), pieces)
         return text is not None

@@ -97,7 +97,7 @@ class Worker:
         # the call, so its text has to share the answer's pipe if it is to come first.
         if self._decoders and not is_warm:
             options["on_output"] = self._show
-        settings = _settings() | {"relayed": [*self._decoders] if is_warm else []}
+        settings = _settings() | {"is_warm": is_warm, "relayed": [*self._decoders] * is_warm}
         # -P, since a module in the working directory must not stand in for pickle.
         flags = [*subprocess._args_from_interpreter_flags(), "-P", "-u"]  # type: ignore[attr-defined]
         python = python_for_workers()

@@ -44,6 +44,7 @@ def load_ipython_extension(shell: Any) -> None:
         --cpu caps the kernel at so many cores for this cell, or says why it cannot.
         --plot also draws CPU and memory over time.
         """
+        __tracebackhide__ = True  # IPython then leaves this frame out of the cell's errors.
         return _run(shell, line, cell)
 
     shell.register_magic_function(jobctl, "cell")
@@ -57,6 +58,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _run(shell: Any, line: str, cell: str) -> object:
+    __tracebackhide__ = True
     parser = _Parser(add_help=False)
     parser.add_argument("--memory", type=_size)
     parser.add_argument("--cpu", type=Quantity)

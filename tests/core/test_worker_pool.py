@@ -207,6 +207,8 @@ def test_what_a_call_prints_and_logs_has_arrived_when_its_future_is_done(caplog)
         for number in range(20):
             pool.submit(print, number, "\N{SNOWMAN}").result()
             assert out.getvalue().endswith(f"{number} \N{SNOWMAN}\n")
+        pool.submit(print, "half", end="").result()
+        assert out.getvalue().endswith("half")
         pool.submit(functions.log, "this").result()
         assert caplog.messages == ["said this"] and "ZeroDivisionError" in caplog.text
 

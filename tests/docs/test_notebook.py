@@ -97,13 +97,14 @@ def test_the_guide_runs_and_shows_what_it_says(kernel, has_a_kernels_limits):
     assert printed == says[2] and "\N{BALLOT X} oom" in table
 
     run()
-    assert "<table" in run()[1] and re.search(r"60/60 .*3 failed", kernel.complaints)
+    printed, table = run()
+    assert "<table" in table and re.search(r"60/60 .*3 failed", printed)
     failed = kernel.run("print(table[table.value.isna()].reason.to_dict(), len(table))")[0]
     crash = "exited" if WINDOWS else "crashed"
     assert failed == str({1: "timeout", 7: "oom", 13: crash}) + " 60\n"
 
-    def press_stop(_):
-        if re.search(r"\| \d\d+/9900", kernel.complaints) and not pressed:
+    def press_stop(printed):
+        if re.search(r"\| \d\d+/9900", printed) and not pressed:
             pressed.append(kernel.manager.interrupt_kernel())
 
     pressed = []
