@@ -14,6 +14,7 @@ AGAINST_PEERS = {
     "accounting": ["standin", "native", "guest-v2"],
     "trees": ["standin", "native", "guest-v2"],
     "calling": ["native"],
+    "workers": ["native", "posix"],
     "loop": ["native"],
     "watching": ["posix"],
     "quantities": ["native"],

@@ -40,14 +40,9 @@ def call(
             worker.load(function)
             worker.go()
             worker.dismiss()
-            started.append(
-                (worker, start_thread("jobctl call", lambda: context.run(_talk, worker)))
-            )
+            thread = start_thread("jobctl call", lambda: context.run(_talk, worker))
+            started.append((worker, thread))
             on_failure.pop_all()
-
-    def finish() -> None:
-        worker.hang_up()
-        thread.join()
 
     flush_streams()
     try:
@@ -57,7 +52,8 @@ def call(
         if started:
             worker, thread = started[0]
             worker.is_over = True  # With no call before it, at which a signal handler could raise.
-            shielded(finish)
+            shielded(worker.hang_up)
+            thread.join()
     result = conclude(function.__qualname__, ended, worker.answer)
     if check:
         result.check_returncode()

@@ -31,6 +31,14 @@ class _Condition(threading.Condition):
     # The lock's own method, since a handler can run on entry to any that is written in Python.
     __exit__ = property(attrgetter("_lock.__exit__"))
 
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        finally:
+            # It lets go of the lock one line before the `try` that takes it back.
+            if not self._lock._is_owned():
+                self._lock.acquire()
+
 
 class SafeFuture(Future[_T]):
     def __init__(self) -> None:

@@ -8,11 +8,11 @@ from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 from .. import Job, Quantity, Resources
 from .._core.job import open_parent
 from .._core.options import CallOptions, Command, RunEither
+from .._runtime.futures import inherited_error
 from .._runtime.steps import shielded
 from .._values.quantity import Amount
 from .._values.records import Priority
 from ._checks import as_resources, command, controls, run_options
-from ._future import inherited_error
 from ._isolator import Isolator
 from ._isolator.loading import DEFAULT_ISOLATION
 from ._ledger import Ledger

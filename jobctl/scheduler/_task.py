@@ -12,9 +12,9 @@ from .._core.options import Command
 from .._kernel import system
 from .._run.call import call
 from .._run.pickling import PickledCall
+from .._runtime.futures import SafeFuture, inherited_error
 from .._runtime.steps import shielded
 from ._descriptors import is_shortage
-from ._future import SafeFuture, inherited_error
 from ._isolator import Isolator
 from ._node import Plan
 

@@ -280,6 +280,20 @@ def test_ctrl_c_ends_what_was_waited_for_and_nothing_in_the_background(way, tmp_
     assert len(os.listdir(tmp_path)) == 1
 
 
+def test_ctrl_c_just_as_a_wait_begins_is_still_a_keyboard_interrupt():
+    def press(frame, event, function):
+        if event == "c_return" and function.__name__ == "_release_save":
+            raise KeyboardInterrupt
+
+    with WorkerPool(1) as pool:
+        future = pool.call(time.sleep, 600)
+        until(future.running)
+        with pytest.raises(KeyboardInterrupt):
+            sys.setprofile(press)  # Raising removes it.
+            future.result()
+        assert future.result(0).reason == "killed"
+
+
 def test_leaving_a_sweep_or_an_interrupted_block_ends_the_calls(tmp_path):
     with pytest.raises(KeyboardInterrupt), WorkerPool(1) as pool:
         results = pool.sweep(functools.partial(functions.note_and_sleep, tmp_path), [600] * 9)
