@@ -12,8 +12,8 @@ _T = TypeVar("_T")
 
 def inherited_error() -> RuntimeError:
     return RuntimeError(
-        "this process was forked while the scheduler had unfinished tasks, and those belong to "
-        "the parent. Make a new Scheduler here."
+        "this process was forked while it had unfinished tasks, and those belong to the parent. "
+        "Make a new Scheduler or WorkerPool here."
     )
 
 
@@ -30,6 +30,14 @@ class _Condition(threading.Condition):
 
     # The lock's own method, since a handler can run on entry to any that is written in Python.
     __exit__ = property(attrgetter("_lock.__exit__"))
+
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        finally:
+            # It lets go of the lock one line before the `try` that takes it back.
+            if not self._lock._is_owned():
+                self._lock.acquire()
 
 
 class SafeFuture(Future[_T]):
