@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
@@ -38,9 +38,12 @@ class Pool:
         return self.total + (_MILLI * thousandths - self.total)
 
 
+Amounts = tuple[tuple[Pool, int], ...]
+
+
 class Demand(NamedTuple):
-    quota: tuple[tuple[Pool, int], ...]
-    node: tuple[tuple[Pool, int], ...]
+    quota: Amounts
+    node: Amounts
 
     def shortage(self) -> str | None:
         """What is lacking for it now, in words."""
@@ -55,90 +58,105 @@ class Demand(NamedTuple):
 
 
 class Ticket(Generic[_T]):
-    __slots__ = ("demand", "holder", "line", "passes", "serial")
+    __slots__ = ("demand", "holder", "passes", "quota", "serial")
 
-    def __init__(self, holder: _T, demand: Demand, line: "_Line[_T]", serial: int) -> None:
-        self.holder, self.demand, self.line, self.serial = holder, demand, line, serial
+    def __init__(self, holder: _T, demand: Demand, quota: str | None, serial: int) -> None:
+        self.holder, self.demand, self.quota, self.serial = holder, demand, quota, serial
         self.passes = 0
 
 
 class _Line(Generic[_T]):
-    """Those who wait under one quota. Of equal demands, only the oldest needs checking."""
+    """Tickets by age. Of those that are of one size, only the oldest needs checking."""
 
-    def __init__(self) -> None:
-        self.heads: list[Ticket[_T]] = []  # By age.
-        self._alike: dict[Demand, OrderedDict[Ticket[_T], None]] = {}
+    def __init__(self, size_of: Callable[[Ticket[_T]], object] = attrgetter("demand")) -> None:
+        self._size_of = size_of
+        self._heads: list[Ticket[_T]] = []
+        self._alike: dict[object, list[Ticket[_T]]] = {}
+
+    def front(self) -> list[Ticket[_T]]:
+        return self._heads[:LOOKAHEAD]
 
     def add(self, ticket: Ticket[_T]) -> None:
-        if ticket.demand not in self._alike:
-            self._alike[ticket.demand] = OrderedDict()
-            self.heads.append(ticket)
-        self._alike[ticket.demand][ticket] = None
+        alike = self._alike.setdefault(self._size_of(ticket), [])
+        bisect.insort(alike, ticket, key=_by_age)
+        if alike[0] is ticket:
+            bisect.insort(self._heads, ticket, key=_by_age)
+            if len(alike) > 1:
+                _take_out(self._heads, alike[1])
 
     def remove(self, ticket: Ticket[_T]) -> None:
-        alike = self._alike[ticket.demand]
-        was_head = next(iter(alike)) is ticket
-        del alike[ticket]
-        if was_head:
-            del self.heads[bisect.bisect_left(self.heads, ticket.serial, key=_by_age)]
-            if alike:
-                bisect.insort(self.heads, next(iter(alike)), key=_by_age)
-            else:
-                del self._alike[ticket.demand]
+        alike = self._alike[self._size_of(ticket)]
+        if alike[0] is ticket:
+            _take_out(self._heads, ticket)
+            if len(alike) > 1:
+                bisect.insort(self._heads, alike[1], key=_by_age)
+        _take_out(alike, ticket)
+        if not alike:
+            del self._alike[self._size_of(ticket)]
 
 
 class Admission(Generic[_T]):
-    """The oldest ticket that fits goes first, and none is passed for ever."""
+    """The oldest ticket that fits goes first, and none is passed for ever.
+
+    A ticket waits in its quota's line. While that quota has room for it, it is in the node's line
+    too. So a team at its ceiling hides nobody, and no decision looks at every quota.
+    """
 
     def __init__(self) -> None:
         self._serials = itertools.count()
-        # A line for each quota, so that a team at its ceiling cannot hide the others' tasks.
-        self._lines: dict[str | None, _Line[_T]] = {}
+        self._lines: dict[str | None, _Line[_T]] = defaultdict(_Line)
+        self._node_line = _Line[_T](attrgetter("demand.node"))
+        self._within_quota: dict[str | None, set[Ticket[_T]]] = defaultdict(set)
 
     def enqueue(self, holder: _T, demand: Demand, quota: str | None) -> Ticket[_T]:
-        if quota not in self._lines:
-            self._lines[quota] = _Line()
-        ticket = Ticket(holder, demand, self._lines[quota], next(self._serials))
-        ticket.line.add(ticket)
+        self._lines[quota].add(ticket := Ticket(holder, demand, quota, next(self._serials)))
+        self._review(quota)
         return ticket
 
     def withdraw(self, ticket: Ticket[_T]) -> None:
-        ticket.line.remove(ticket)
+        self._lines[ticket.quota].remove(ticket)
+        self._review(ticket.quota)
 
     def release(self, ticket: Ticket[_T]) -> None:
         for pool, amount in ticket.demand.quota + ticket.demand.node:
             pool.free += amount
+        self._review(ticket.quota)
 
     def admit(self, may_start: Callable[[], bool] = lambda: True) -> Iterator[_T]:
         """Take what they asked for on behalf of all who can start now.
 
         ``may_start`` is asked each time that one fits, and can hold all of them back.
         """
-        while ticket := self._choose(may_start):
-            ticket.line.remove(ticket)
+        while (ticket := next(_fitting(self._node_line, "node"), None)) and may_start():
             for pool, amount in ticket.demand.quota + ticket.demand.node:
                 pool.free -= amount
+            for other in {*self._node_line.front(), *self._lines[ticket.quota].front()}:
+                if other.serial < ticket.serial:
+                    other.passes += 1
+                    if other.passes == MAX_PASSES:
+                        self._review(other.quota)
+            self.withdraw(ticket)
             yield ticket.holder
 
-    def _choose(self, may_start: Callable[[], bool]) -> Ticket[_T] | None:
-        heads = [ticket for line in self._lines.values() for ticket in line.heads[:LOOKAHEAD]]
-        heads.sort(key=_by_age)
-        kept: dict[Pool, int] = {}
-        for place, ticket in enumerate(heads):
-            quota, node = ticket.demand
-            is_within_quota = _fits(quota, kept)
-            if is_within_quota and _fits(node, kept):
-                if not may_start():
-                    return None
-                for passed in heads[:place]:
-                    passed.passes += 1
-                return ticket
-            if ticket.passes >= MAX_PASSES:
-                # Until its quota has room, keeping the node idle for it would help nobody.
-                for pool, amount in quota + node if is_within_quota else quota:
-                    kept[pool] = max(amount, kept.get(pool, 0))
-        return None
+    def _review(self, quota: str | None) -> None:
+        before, now = self._within_quota[quota], set(_fitting(self._lines[quota], "quota"))
+        for ticket in before - now:
+            self._node_line.remove(ticket)
+        for ticket in now - before:
+            self._node_line.add(ticket)
+        self._within_quota[quota] = now
 
 
-def _fits(amounts: tuple[tuple[Pool, int], ...], kept: dict[Pool, int]) -> bool:
-    return all(amount + kept.get(pool, 0) <= pool.free for pool, amount in amounts)
+def _fitting(line: _Line[_T], part: str) -> Iterator[Ticket[_T]]:
+    """Those for whom that part of their demand is free, and is not being kept for an older one."""
+    kept: dict[Pool, int] = {}
+    for ticket in line.front():
+        amounts: Amounts = getattr(ticket.demand, part)
+        if all(amount + kept.get(pool, 0) <= pool.free for pool, amount in amounts):
+            yield ticket
+        if ticket.passes >= MAX_PASSES:
+            kept |= {pool: max(amount, kept.get(pool, 0)) for pool, amount in amounts}
+
+
+def _take_out(tickets: list[Ticket[_T]], ticket: Ticket[_T]) -> None:
+    del tickets[bisect.bisect_left(tickets, ticket.serial, key=_by_age)]

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import Quantity, QuantityError, Resources
 from .._core import arguments
+from .._core.job import open_parent
 from .._core.options import CallOptions, Command, RunEither
 from .._values.quantity import Amount
 
@@ -59,13 +60,15 @@ def command(args: Command) -> Command:
     return args
 
 
-def controls(
-    grace: float, affinity: Iterable[int] | None, priority: str | None, allow_breakaway: bool
-) -> dict[str, Any]:
-    """Keywords for ``Job``, which would check them only long after ``submit``."""
+def job_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """``Job``'s keywords among a method's arguments. It would check them long after ``submit``."""
+    if given["on_oom"] not in ("kill", "continue"):
+        raise ValueError(f"on_oom must be 'kill' or 'continue', not {given['on_oom']!r}")
     return {
-        "grace": arguments.grace(grace),
-        "affinity": arguments.affinity(affinity),
-        "priority": arguments.priority(priority),
-        "allow_breakaway": allow_breakaway,
+        **{name: given[name] for name in ("name", "best_effort", "on_oom", "allow_breakaway")},
+        "parent": open_parent(given.get("parent")),
+        "max_pids": arguments.pid_count(given["max_pids"]),
+        "grace": arguments.grace(given["grace"]),
+        "affinity": arguments.affinity(given["affinity"]),
+        "priority": arguments.priority(given["priority"]),
     }

@@ -59,9 +59,9 @@ class SafeFuture(Future[_T]):
             self._is_inherited = True
             self.set_exception(inherited_error())
 
-    def _mark_running(self) -> None:
+    def _mark_admitted(self, is_admitted: bool) -> None:
         """Nobody waits for this, so it needs no lock. Only a task that is queued is cancelled."""
-        self._state = "RUNNING"
+        self._state = "RUNNING" if is_admitted else "PENDING"
 
     def _mark_cancelled(self) -> None:
         """May be repeated, and then goes on from where it was interrupted."""

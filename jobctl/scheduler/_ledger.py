@@ -12,15 +12,18 @@ from collections.abc import Mapping
 from .. import Quantity, RunResult
 from .._runtime.steps import Bell, Step, in_caller, signal_mask, start_thread, this_step
 from . import _descriptors
-from ._admission import IN_TURN, Admission, Demand, Pool, Ticket
+from ._admission import IN_TURN, Admission, Pool, Ticket
+from ._isolator import Isolator
 from ._node import Node
+from ._streams import Copies
 from ._task import Task
 
 
 class Ledger:
     def __init__(self, node: Node, *, is_closed: bool = False) -> None:
         self.is_closed = is_closed
-        self._isolators = node.isolators
+        self._node = node
+        self._isolators = [each for each in node.isolators if _takes_part(each)]
         self._lock = threading.RLock()
         self._admission: Admission[Task] = Admission()
         self._tickets: dict[Task, Ticket[Task]] = {}  # Each stays until its callbacks have run.
@@ -29,6 +32,7 @@ class Ledger:
         self._starting: set[Task] = set()  # Of those, any that have yet to open their descriptors,
         self._stalled: set[Task] = set()  # and any that found none.
         self._is_short_of_descriptors = self._is_polling = False
+        self._copies = Copies()
         self._emptied = Bell()
 
     def tasks(self) -> list[Task]:
@@ -52,13 +56,20 @@ class Ledger:
         if self.is_closed:
             raise ValueError("the scheduler is closed")
 
-    def submit(self, task: Task, demand: Demand, quota: str | None) -> None:
+    def submit(self, task: Task) -> None:
         task._signal_mask = this_step().callers_mask
-        with self._lock:
-            self.check_open()
-            self._tickets[task] = self._admission.enqueue(task, demand, quota)
-            self._waiting.add(task)
+        with contextlib.ExitStack() as undo:
+            undo.callback(task._drop_inputs)
+            task._streams.hold(self._copies)
+            with self._lock:
+                self.check_open()
+                self._enqueue(task)
+            undo.pop_all()
         self._admit()
+
+    def _enqueue(self, task: Task) -> None:
+        self._tickets[task] = self._admission.enqueue(task, task._plan.demand, task._plan.quota)
+        self._waiting.add(task)
 
     def cancel(self, task: Task) -> None:
         with self._lock:
@@ -66,6 +77,7 @@ class Ledger:
                 return
             self._waiting.remove(task)
             self._admission.withdraw(self._tickets[task])
+        task._drop_inputs()
         self._admit()  # Resources may have been reserved for it.
         try:
             in_caller(task._mark_cancelled)  # As for any future, that is where its callbacks run.
@@ -118,7 +130,7 @@ class Ledger:
                     self._waiting.remove(task)
                     self._holding.add(task)
                     self._starting.add(task)
-                    task._mark_running()
+                    task._mark_admitted(True)
                     admitted.append(task)
                 must_poll = self._is_short_of_descriptors and not self._is_polling
                 self._is_polling |= must_poll
@@ -170,10 +182,24 @@ class Ledger:
         except BaseException as error:
             outcome = error
         self._release(task)
+        is_queued = isinstance(outcome, RunResult) and self._retry(task, outcome)
         try:
             self._admit()  # Before the callbacks, which may be slow.
         finally:
-            self._resolve(task, outcome)
+            if not is_queued:
+                self._resolve(task, outcome)
+
+    def _retry(self, task: Task, result: RunResult) -> bool:
+        # With no event of its own it met a parent's limit, and a higher one would not help.
+        if not (task._retry_memory and result.reason == "oom" and result.oom_events):
+            return False
+        plan = self._node.with_more_memory(task._plan, task._retry_memory)
+        with self._lock:
+            if plan is None or self.is_closed or task._is_killed:
+                return False
+            task._begin_again(result, plan)
+            self._enqueue(task)
+        return True
 
     def _execute(self, task: Task) -> RunResult:
         while True:
@@ -197,13 +223,9 @@ class Ledger:
                 tasks.discard(task)
 
     def _resolve(self, task: Task, outcome: RunResult | BaseException) -> None:
-        task._drop_inputs()
         try:
             with signal_mask(task._signal_mask):
-                if isinstance(outcome, BaseException):
-                    task.set_exception(outcome)
-                else:
-                    task.set_result(outcome)
+                task._finish(outcome)
         finally:
             self._forget(task)
 
@@ -212,6 +234,10 @@ class Ledger:
             del self._tickets[task]
             if not self._tickets:
                 self._emptied.ring()
+
+
+def _takes_part(isolator: Isolator) -> bool:
+    return getattr(isolator.isolate, "__func__", None) is not Isolator.isolate
 
 
 def _abandon(steps: list[Step]) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from .. import Quantity, Resources, UnenforcedLimitWarning, UnsupportedError
 from .._values.quantity import Amount
 from . import _mesos, _quotas
-from ._admission import Demand, Pool
+from ._admission import Amounts, Demand, Pool
 from ._checks import blamed, checked_amounts
 from ._isolator import Isolator, KernelIsolator
 from ._isolator.loading import load_isolators
@@ -23,8 +23,9 @@ class UnschedulableError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    quota: str | None  # The namespace, if it has one.
     demand: Demand
-    for_isolators: Resources
+    resources: Resources
     for_job: Resources
     unenforced: frozenset[str]
 
@@ -69,33 +70,43 @@ class Node:
                 if not (best_effort or name in self.optional):
                     message = f"{cause}. To run without it, pass best_effort=True."
                     raise UnsupportedError(errno.ENOTSUP, message)
-                warnings.warn(f"{cause}.", UnenforcedLimitWarning, stacklevel=3)
+                warnings.warn(f"{cause}.", UnenforcedLimitWarning, stacklevel=4)
                 unenforced.add(f"limits.{name}")
 
-        node = []
         for name, amount in resources.requests.items():
-            if not amount:
-                continue
-            if name in self.pools:
-                node.append(_share(self.pools[name], amount))
-            elif (best_effort or name in self.optional) and name not in self._enforced_by:
+            if amount and name not in self.pools:
+                if not (best_effort or name in self.optional) or name in self._enforced_by:
+                    raise UnschedulableError(f"{name}: needs {amount}, {self._why_none(name)}")
                 if amount != resources.limits.get(name):  # Or the limit implied it.
                     unenforced.add(f"requests.{name}")
-            else:
-                raise UnschedulableError(f"{name}: needs {amount}, {self._why_none(name)}")
+        quota = namespace if namespace in self.quotas else None
+        return self._plan(resources, quota, frozenset(unenforced))
 
-        pools = self.quotas.get(namespace, {})
+    def with_more_memory(self, plan: Plan, ceiling: Quantity) -> Plan | None:
+        """Twice the limit and the request, as far as they could ever be had."""
+        requests, limits = dict(plan.resources.requests), dict(plan.resources.limits)
+        pools, before = self.pools | self._quota(plan.quota), limits["memory"]
+
+        def most(*names: str) -> list[Quantity]:
+            return [pools[name].total for name in names if name in pools]
+
+        limit = limits["memory"] = min(before * 2, ceiling, *most("memory", "limits.memory"))
+        if limit <= before:
+            return None
+        requests["memory"] = min(requests["memory"] * 2, limit, *most("requests.memory"))
+        return self._plan(Resources(requests=requests, limits=limits), plan.quota, plan.unenforced)
+
+    def _quota(self, namespace: str | None) -> dict[str, Pool]:
+        return {} if namespace is None else self.quotas[namespace]
+
+    def _plan(self, resources: Resources, quota: str | None, unenforced: frozenset[str]) -> Plan:
+        node, pools = _shares(self.pools, resources.requests), self._quota(quota)
         try:
             usage = _quotas.usage(resources, pools) if pools else {}
         except ValueError as error:
-            raise UnschedulableError(f"under the quota of {namespace!r}, a task {error}") from None
-        quota = [_share(pools[name], amount) for name, amount in usage.items() if amount]
-        return Plan(
-            Demand(tuple(quota), tuple(node)),
-            resources,
-            self._kernel_part(resources),
-            frozenset(unenforced),
-        )
+            raise UnschedulableError(f"under the quota of {quota!r}, a task {error}") from None
+        demand = Demand(_shares(pools, usage), node)
+        return Plan(quota, demand, resources, self._kernel_part(resources), unenforced)
 
     def _kernel_part(self, resources: Resources) -> Resources:
         if resources.requests.keys() <= self._for_kernel:
@@ -121,10 +132,13 @@ class Node:
         return "and no isolator offers it. Add one that does, or state its capacity."
 
 
-def _share(pool: Pool, amount: Quantity) -> tuple[Pool, int]:
-    if amount > pool.total:
-        raise UnschedulableError(f"{pool.title}: needs {amount}, and there is {pool.total} in all")
-    return pool, amount.milli_value
+def _shares(pools: Mapping[str, Pool], amounts: Mapping[str, Quantity]) -> Amounts:
+    shares = [(pools[name], amount) for name, amount in amounts.items() if amount and name in pools]
+    for pool, amount in shares:
+        if amount > pool.total:
+            total = f"there is {pool.total} in all"
+            raise UnschedulableError(f"{pool.title}: needs {amount}, and {total}")
+    return tuple((pool, amount.milli_value) for pool, amount in shares)
 
 
 def _enforced(isolator: Isolator) -> Iterable[str]:

@@ -6,21 +6,30 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from .. import Job, Quantity, Resources
-from .._core.job import open_parent
-from .._core.options import CallOptions, Command, RunEither
+from .._core import arguments
+from .._core import options as t
 from .._runtime.steps import shielded
 from .._values.quantity import Amount
 from .._values.records import Priority
-from ._checks import as_resources, command, controls, run_options
+from ._checks import as_resources, blamed, command, job_options, run_options
 from ._future import inherited_error
 from ._isolator import Isolator
 from ._isolator.loading import DEFAULT_ISOLATION
 from ._ledger import Ledger
 from ._node import Node
-from ._task import CallTask, Task
+from ._task import CallTask, Request, Task
 
 _T = TypeVar("_T")
 _Ts = TypeVarTuple("_Ts")
+
+
+class _Options(t.StartOptions, t.SupervisionOptions, t.EitherIo, total=False):
+    stdin: t.Stream | t.Word
+    stdout: t.Stream | t.Word
+    stderr: t.Stream | t.Word
+
+
+class _CommandOptions(_Options, t.ProgramOptions): ...
 
 
 class Scheduler:
@@ -82,7 +91,7 @@ class Scheduler:
 
     def submit(
         self,
-        args: Command,
+        args: t.Command,
         *,
         resources: Resources | Mapping[str, Any] | None = None,
         namespace: str = "default",
@@ -93,7 +102,10 @@ class Scheduler:
         affinity: Iterable[int] | None = None,
         priority: Priority | None = None,
         allow_breakaway: bool = False,
-        **options: Unpack[RunEither],
+        max_pids: int | None = None,
+        on_oom: t.OnOom = "kill",
+        retry_memory: Amount | None = None,
+        **options: Unpack[_CommandOptions],
     ) -> Task:
         """Queue a command, to start in a job of its own once its requests fit.
 
@@ -101,8 +113,10 @@ class Scheduler:
             args: The command, as for ``subprocess.run``.
             resources: The task's requests and limits, as a Kubernetes ``resources:`` block.
             namespace: Whose quota the task counts against.
-            name: The job's name. This keyword and the named ones after it go to ``Job``.
-            options: Those of ``Job.run``, such as ``timeout`` and ``capture_output``.
+            name, ..., on_oom: Those of ``Job``.
+            retry_memory: If it meets its memory limit, try again with twice as much, up to this.
+            options: Those of ``Job.run``, such as ``timeout``. A stream may also be a path, which
+                is opened when the task starts. Output is appended to it.
 
         Returns:
             A ``Task``, which is a ``concurrent.futures.Future`` of the ``RunResult``.
@@ -117,14 +131,8 @@ class Scheduler:
                 task = node.submit(["make"], resources={"limits": {"cpu": "1"}}, timeout=600)
             print(task.result().reason)
         """
-        given, args = run_options("submit", options), command(args)
-        for_job = _job_options(namespace, name, best_effort, parent)
-        for_job |= controls(grace, affinity, priority, allow_breakaway)
-        plan = self._node.plan(as_resources(resources), namespace, best_effort)
-        ledger = self._ledger()
-        task = Task(ledger, plan, args, given, for_job)
-        quota = namespace if namespace in self._node.quotas else None
-        shielded(lambda: ledger.submit(task, plan.demand, quota))
+        task = Task(self._ledger(), self._request("submit", locals()), command(args))
+        shielded(lambda: self._ledger().submit(task))
         return task
 
     def call(
@@ -141,7 +149,10 @@ class Scheduler:
         affinity: Iterable[int] | None = None,
         priority: Priority | None = None,
         allow_breakaway: bool = False,
-        **options: Unpack[CallOptions],
+        max_pids: int | None = None,
+        on_oom: t.OnOom = "kill",
+        retry_memory: Amount | None = None,
+        **options: Unpack[_Options],
     ) -> CallTask[_T]:
         """Queue ``function(*args)``, to run in a fresh interpreter as ``jobctl.call`` would.
 
@@ -169,15 +180,21 @@ class Scheduler:
             raise TypeError(
                 f"call() needs a function, not {function!r}. For a command, use submit()."
             )
-        given = run_options("call", options)
-        for_job = _job_options(namespace, name, best_effort, parent)
-        for_job |= controls(grace, affinity, priority, allow_breakaway)
-        plan = self._node.plan(as_resources(resources), namespace, best_effort)
-        ledger = self._ledger()
-        task = CallTask(ledger, plan, function, args, given, for_job)
-        quota = namespace if namespace in self._node.quotas else None
-        shielded(lambda: ledger.submit(task, plan.demand, quota))
+        task = CallTask(self._ledger(), self._request("call", locals()), function, args)
+        shielded(lambda: self._ledger().submit(task))
         return task
+
+    def _request(self, method: str, given: Mapping[str, Any]) -> Request:
+        """Check the arguments that ``submit`` and ``call`` have in common."""
+        options, for_job = run_options(method, given["options"]), job_options(given)
+        if not isinstance(namespace := given["namespace"], str):
+            raise TypeError(f"namespace must be a str, not {type(namespace).__name__}")
+        resources, ceiling = as_resources(given["resources"]), given["retry_memory"]
+        with blamed("retry_memory"):
+            if arguments.memory_bytes(ceiling) and not resources.limits.get("memory"):
+                raise ValueError("the task has no limits.memory to raise")
+        plan = self._node.plan(resources, namespace, given["best_effort"])
+        return Request(plan, options, for_job, None if ceiling is None else Quantity(ceiling))
 
     def _ledger(self) -> Ledger:
         """This process's own. A forked child starts afresh, if the scheduler was idle."""
@@ -187,11 +204,3 @@ class Scheduler:
         if any(task._is_inherited for task in parents.tasks() if task.done()):
             raise inherited_error()
         return self._ledgers.setdefault(pid, Ledger(self._node, is_closed=parents.is_closed))
-
-
-def _job_options(
-    namespace: str, name: str | None, best_effort: bool, parent: Job | None
-) -> dict[str, Any]:
-    if not isinstance(namespace, str):
-        raise TypeError(f"namespace must be a str, not {type(namespace).__name__}")
-    return {"name": name, "best_effort": best_effort, "parent": open_parent(parent)}

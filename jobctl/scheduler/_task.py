@@ -4,19 +4,21 @@ import contextlib
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, Protocol, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
-from .. import CallResult, Job, RunResult
+from .. import CallResult, Job, Quantity, RunResult
 from .._core.options import Command
 from .._kernel import system
 from .._run.call import call
+from .._run.one_shot import _OneRunJob
 from .._run.pickling import PickledCall
 from .._runtime.steps import shielded
 from ._descriptors import is_shortage
 from ._future import SafeFuture, inherited_error
 from ._isolator import Isolator
 from ._node import Plan
+from ._streams import Streams
 
 _T = TypeVar("_T")
 
@@ -29,28 +31,27 @@ class Owner(Protocol):
     def cancel(self, task: "Task") -> None: ...
 
 
+class Request(NamedTuple):
+    plan: Plan
+    options: dict[str, Any]
+    for_job: dict[str, Any]
+    retry_memory: Quantity | None
+
+
 class Task(SafeFuture[RunResult]):
     """What ``Scheduler.submit`` returns. It is pending until it is admitted."""
 
-    def __init__(
-        self,
-        owner: Owner,
-        plan: Plan,
-        args: Command,
-        options: dict[str, Any],
-        for_job: dict[str, Any],
-    ) -> None:
+    def __init__(self, owner: Owner, request: Request, args: Command) -> None:
         super().__init__()
-        self._owner, self._plan = owner, plan
-        self._args, self._options = args, options
-        self._for_job = for_job
-        self._name: str | None = for_job["name"]
-        self._has_grace = bool(for_job["grace"])
+        self._owner, self._args = owner, args
+        self._plan, self._options, self._for_job, self._retry_memory = request
+        self._streams = Streams(self._options)
+        self._name: str | None = self._for_job["name"]
+        self._has_grace = bool(self._for_job["grace"])
         self._job: Job | None = None
+        self._attempts: list[RunResult] = []
         self._is_killed = self._has_spoken = False
-        self._signal_mask: Iterable[int] | None = (
-            None  # The submitter's, which the command inherits.
-        )
+        self._signal_mask: Iterable[int] | None = None  # The submitter's, for the command.
 
     def __repr__(self) -> str:
         name = f"at {id(self):#x}" if self._name is None else repr(self._name)
@@ -68,27 +69,38 @@ class Task(SafeFuture[RunResult]):
     @property
     def job(self) -> Job | None:
         """Its job: ``None`` until just after it is admitted, and closed once it is done."""
-        return self._job
+        if (job := self._job) and job._state._is_private and not job.closed:
+            shielded(job._state.share)
+        return job
+
+    @property
+    def attempts(self) -> list[RunResult]:
+        """The results of the earlier tries, each of which ran out of memory. Oldest first."""
+        return self._attempts.copy()
 
     def cancel(self) -> bool:
-        """Take it out of the queue. ``False`` if it has already been admitted."""
+        """Take it out of the queue. ``False`` if it is running or has ended."""
         if not self.done():
             shielded(lambda: self._owner.cancel(self))
         return self.cancelled()
 
     def kill(self) -> None:
         """End its tree after its grace, with the result ``"killed"``. If pending, cancel it."""
-        if self.cancel():
-            return
-        if self._is_inherited:
-            raise inherited_error()
+
+        def kill() -> None:
+            self._is_killed = True  # First, so that it cannot queue again just after the cancel.
+            self._owner.cancel(self)
+            self._end_tree()
+
         if not self.done():
-            shielded(self._end_tree)
+            shielded(kill)
+        elif self._is_inherited:
+            raise inherited_error()
 
     def _end_tree(self) -> None:
         """Call in a step. Abandoning that cuts the grace short."""
         self._is_killed = True  # Set before we look for the job, as _run_command looks after.
-        if job := self._job:
+        if job := self.job:
             try:
                 # Killing an empty job would miss a command that is just about to start.
                 if not job.pids():
@@ -110,17 +122,17 @@ class Task(SafeFuture[RunResult]):
             return bool((job := self._job) and job.pids())
         return False
 
-    def _execute(self, isolators: Iterable[Isolator]) -> RunResult | None:
+    def _execute(self, isolators: Sequence[Isolator]) -> RunResult | None:
         """Run the command. By the end its tree is gone, and each isolator has been left.
 
         ``None`` means that it has not started, for want of descriptors, and can be tried again.
         """
-        options = dict(self._options)
-        check = options.pop("check", False)
         results: list[RunResult] = []
         try:
-            if not self._is_killed:
-                self._run_command(isolators, options, results)
+            if isolators:  # They are users' code, which does not belong in a step.
+                self._run_command(isolators, results)
+            else:  # One step, in place of one each to make, run and close the job.
+                shielded(lambda: self._run_command((), results))
         except OSError as error:
             # Once a command has started, such an error can only be a callback's or an isolator's.
             if results or self._has_spoken or not is_shortage(error):
@@ -129,13 +141,12 @@ class Task(SafeFuture[RunResult]):
             return None
         result = results[0] if results else self._never_started()
         result.unenforced |= self._plan.unenforced
-        if check:
-            result.check_returncode()
         return result
 
-    def _run_command(
-        self, isolators: Iterable[Isolator], options: dict[str, Any], results: list[RunResult]
-    ) -> None:
+    def _run_command(self, isolators: Sequence[Isolator], results: list[RunResult]) -> None:
+        if self._is_killed:
+            return
+        options = {**self._options, "check": False}
         if callable(on_output := options.get("on_output")):
 
             def note_output(stream: str, chunk: Any) -> object:
@@ -143,35 +154,52 @@ class Task(SafeFuture[RunResult]):
                 return on_output(stream, chunk)
 
             options["on_output"] = note_output
-        job = Job(resources=self._plan.for_job, **self._for_job)
-        with job, self._allowing_for_kill(job), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            options |= stack.enter_context(self._streams.opened(rewind=bool(self._attempts)))
+            # Until someone asks for it, a job needs no locks against other users.
+            job = (Job if isolators else _OneRunJob)(resources=self._plan.for_job, **self._for_job)
+            stack.callback(job._state.close)
             self._job = job
             variables: dict[str, str] = {}
-            for isolator in isolators:
-                isolation = isolator.isolate(job, self._plan.for_isolators)
-                given = isolation.__enter__()
-                # Shown no exception, none can swallow it or skip its own clean-up.
-                stack.callback(isolation.__exit__, None, None, None)
-                variables.update(given or {})
-            if variables:
-                options["env"] = overlay(options.get("env"), variables)
-            if not self._is_killed:
-                results.append(self._run_in(job, options))
+            try:
+                for isolator in isolators:
+                    isolation = isolator.isolate(job, self._plan.resources)
+                    given = isolation.__enter__()
+                    # Shown no exception, none can swallow it or skip its own clean-up.
+                    stack.callback(isolation.__exit__, None, None, None)
+                    variables.update(given or {})
+                if variables:
+                    options["env"] = overlay(options.get("env"), variables)
+                if not self._is_killed:
+                    results.append(self._run_in(job, options))
+            except ValueError:
+                if not (self._is_killed and job.closed):
+                    raise
 
     def _run_in(self, job: Job, options: dict[str, Any]) -> RunResult:
         return job.run(self._args, **options)
 
+    def _begin_again(self, result: RunResult, plan: Plan) -> None:
+        self._attempts.append(result)
+        self._plan, self._job, self._has_spoken = plan, None, False
+        self._mark_admitted(False)
+
+    def _finish(self, outcome: RunResult | BaseException) -> None:
+        try:
+            if isinstance(outcome, RunResult) and self._options.get("check"):
+                outcome.check_returncode()
+        except BaseException as error:
+            outcome = error
+        self._drop_inputs()
+        if isinstance(outcome, BaseException):
+            self.set_exception(outcome)
+        else:
+            self.set_result(outcome)
+
     def _drop_inputs(self) -> None:
         """A task that is kept need not keep its input or its parent."""
         self._options = self._for_job = {}
-
-    @contextlib.contextmanager
-    def _allowing_for_kill(self, job: Job) -> Iterator[None]:
-        try:
-            yield
-        except ValueError:
-            if not (self._is_killed and job.closed):
-                raise
+        self._streams.release()
 
     def _never_started(self) -> RunResult:
         return RunResult(self._args, system.KILLED, reason="killed", cpu_seconds=0.0)
@@ -181,17 +209,11 @@ class CallTask(Task, Generic[_T]):
     """What ``Scheduler.call`` returns: a ``Task`` whose result is a ``CallResult``."""
 
     def __init__(
-        self,
-        owner: Owner,
-        plan: Plan,
-        function: Callable[..., _T],
-        args: tuple[Any, ...],
-        options: dict[str, Any],
-        for_job: dict[str, Any],
+        self, owner: Owner, request: Request, function: Callable[..., _T], args: tuple[Any, ...]
     ) -> None:
         # Now, since a loop that submits tasks goes on to change what they refer to.
         pickled = PickledCall(function, args)
-        super().__init__(owner, plan, pickled.__qualname__, options, for_job)
+        super().__init__(owner, request, pickled.__qualname__)
         self._pickled: Any = pickled
 
     def result(self, timeout: float | None = None) -> "CallResult[_T]":

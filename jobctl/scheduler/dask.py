@@ -3,14 +3,15 @@
 import contextlib
 import errno
 import functools
+import os
 import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from .. import Quantity, Resources, RunResult, UnsupportedError, run
-from .._core.options import Command, RunEither
+from .._core.options import Command, OnOom, RunEither
 from .._values.records import Priority
-from ._checks import as_resources, command, controls, run_options
+from ._checks import as_resources, command, job_options, run_options
 from ._isolator.loading import DEFAULT_ISOLATION
 from ._node import Node
 
@@ -20,6 +21,7 @@ with contextlib.suppress(ImportError):  # Only the annotations need them.
 __all__ = ["submit", "worker_resources"]
 
 _GRAIN = 2**20
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def worker_resources() -> dict[str, float]:
@@ -49,6 +51,8 @@ def submit(
     affinity: Iterable[int] | None = None,
     priority: Priority | None = None,
     allow_breakaway: bool = False,
+    max_pids: int | None = None,
+    on_oom: OnOom = "kill",
     **options: Unpack[RunEither],
 ) -> "Future[RunResult]":
     """Run a command on a Dask worker that has its requests free.
@@ -70,8 +74,7 @@ def submit(
 
         submit(client, ["simulate"], resources={"limits": {"memory": "2Gi"}}).result()
     """
-    given, args = run_options("submit", options), command(args)
-    given |= controls(grace, affinity, priority, allow_breakaway)
+    given = job_options(locals()) | run_options("submit", options)
     resources = as_resources(resources)
     for resource, amount in resources.limits.items():
         # The worker would say the same, but only if one ever came to offer the resource.
@@ -82,14 +85,22 @@ def submit(
                 "To run without it, pass best_effort=True.",
             )
     # Wrapped up, because Dask reads a list of strings as keys, and would put results in for them.
-    call = functools.partial(
-        run, args, resources=resources, name=name, best_effort=best_effort, **given
-    )
+    call = functools.partial(_run, command(args), resources, given)
     requests = {key: _as_float(amount) for key, amount in resources.requests.items() if amount}
     future: Future[RunResult] = client.submit(
         call, key=f"jobctl-{uuid.uuid4().hex}", resources=requests or None
     )
     return future
+
+
+def _run(args: Command, resources: Resources, options: dict[str, Any]) -> RunResult:
+    """On the worker, whose nanny has set these variables to 1 for Dask's own tasks."""
+    cores = resources.limits.get("cpu") or resources.requests.get("cpu")
+    if cores and options.get("env") is None:
+        threads = {name: str(cores.value) for name in _THREAD_VARIABLES if os.getenv(name) == "1"}
+        options = {**options, "env": os.environ | threads}
+    result: RunResult = run(args, resources=resources, **options)
+    return result
 
 
 def _as_float(amount: Quantity) -> float:

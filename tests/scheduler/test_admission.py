@@ -145,10 +145,7 @@ def test_a_limit_that_no_isolator_enforces_is_refused_or_listed():
         with pytest.warns(UnenforcedLimitWarning) as caught:
             task = node.submit(NOTHING, resources=block, best_effort=True)
     assert [warning.filename for warning in caught] == [__file__] * 2
-    assert task.result().unenforced - LACKING == {
-        *("limits.memory", "limits.nvidia.com/gpu"),
-        *("requests.memory", "requests.nvidia.com/gpu"),
-    }
+    assert task.result().unenforced - LACKING == {"limits.memory", "limits.nvidia.com/gpu"}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from jobctl.scheduler import Scheduler
 from jobctl.scheduler.dask import submit, worker_resources
 from tests.docs.pages import blocks
 from tests.lane import needs
-from tests.scheduler.gates import NOTHING, PATIENCE, cpu, python, until
+from tests.scheduler.gates import NOTHING, PATIENCE, cpu, echo, python, until
 
 on_a_cluster = needs("primary", "enforcement", "not guest")
 
@@ -159,3 +159,15 @@ def test_a_documented_worker_that_joins_late_takes_over_queued_tasks(tmp_path):
             pids = [int(future.result(PATIENCE).stdout) for future in futures]
     assert pids.count(late.pid) >= 10
     assert set(pids) == {first.pid, late.pid}
+
+
+@on_a_cluster
+def test_a_command_gets_threads_for_its_cores_and_not_the_nannys_one(client):
+    def threads(resources, **options):
+        options |= {"capture_output": True, "text": True}
+        future = submit(client, echo("OMP_NUM_THREADS"), resources=resources, **options)
+        return future.result(PATIENCE).stdout.strip()
+
+    assert set(client.run(os.getenv, "OMP_NUM_THREADS").values()) == {"1"}
+    assert [threads(cpu(cores)) for cores in (2, "1500m", "500m")] == ["2", "2", "1"]
+    assert threads(cpu(2), env=os.environ | {"OMP_NUM_THREADS": "1"}) == "1"

@@ -184,3 +184,24 @@ def test_the_work_of_a_decision_does_not_grow_with_the_queue(queued):
         admission.enqueue(i, Demand((), ((pool, 20_000 - i),)), None)
     assert list(admission.admit()) == [0]
     assert looks <= LOOKAHEAD + 2
+
+
+def test_the_work_of_a_decision_does_not_grow_with_the_number_of_quotas():
+    looks = 0
+
+    class Counted(Pool):
+        __slots__ = ()
+
+        def __getattribute__(self, name):
+            nonlocal looks
+            looks += name == "free"
+            return super().__getattribute__(name)
+
+    node, admission, tickets = Counted("cpu", Quantity("1m")), Admission(), []
+    for i in range(1000):
+        demand = Demand(((Counted("pods", Quantity("1m")), 1),), ((node, 1),))
+        tickets.append(admission.enqueue(i, demand, f"team-{i}"))
+    for i, ticket in enumerate(tickets):
+        assert list(admission.admit()) == [i]
+        admission.release(ticket)
+    assert looks < 20 * len(tickets)
