@@ -5,6 +5,7 @@ Images are not used. Exits with 1 if any container failed, or if the file cannot
 
 import argparse
 import contextlib
+import os
 import re
 import sys
 import warnings
@@ -41,7 +42,7 @@ def main(argv: list[str]) -> int:
     isolators = load_isolators(options.isolation)
     # With --json, standard output holds only the JSON.
     output = sys.stderr if options.json else None
-    runner = Runner(workloads, grace=options.grace, options={**for_jobs, "stdout": output})
+    runner = Runner(workloads, options.grace, options.log_dir, {**for_jobs, "stdout": output})
     scheduler = Scheduler(
         isolation=[*isolators, runner.observer], capacity=options.resources, quotas=quotas
     )
@@ -52,8 +53,10 @@ def main(argv: list[str]) -> int:
 
     with contextlib.ExitStack() as stack:
         if options.listen:
-            url = stack.enter_context(listening.serve(options.listen, runner.jobs, isolators))
-            console.say(f"serving {url}")
+            urls = stack.enter_context(listening.serve(options.listen, runner.jobs, scheduler))
+            console.say(f"serving {urls}")
+        if options.log_dir is not None:
+            os.makedirs(options.log_dir, exist_ok=True)
         for note in notes:
             console.say(note)
         try:
@@ -87,8 +90,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "--listen",
         type=listening.address,
         metavar="[HOST:]PORT",
-        help="serve /monitor/statistics, on loopback unless a host is given",
+        help="serve /metrics and /monitor/statistics, on loopback unless a host is given",
     )
+    add("--log-dir", metavar="DIR", help="append output to DIR/NAMESPACE/POD/CONTAINER.log")
     parser.add_json()
     options = parser.parse_args(argv)
     if options.file.count("-") > 1:

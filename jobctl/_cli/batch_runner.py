@@ -53,11 +53,15 @@ class Runner:
     """Only the thread that calls ``run`` submits and prints, so the lines come in order."""
 
     def __init__(
-        self, workloads: list[Workload], *, grace: float | None, options: Mapping[str, Any]
+        self,
+        workloads: list[Workload],
+        grace: float | None,
+        log_dir: str | None,
+        options: Mapping[str, Any],
     ) -> None:
         self.observer = _Observer()
         self.entries: list[Entry] = []
-        self._default_grace, self._options = grace, options
+        self._default_grace, self._log_dir, self._options = grace, log_dir, options
         self._serials = itertools.count(1)
         self._submitted: dict[str | None, tuple[Task, Entry, _Replica]] = {}
         self._ready: deque[_Replica] = deque()  # Replicas whose next stage can start.
@@ -138,6 +142,11 @@ class Runner:
         label = entry.label.replace("/", ".")[:_MAX_LABEL_LENGTH]
         # The pid keeps names apart when the same file runs twice at once.
         name = f"{label}.{os.getpid()}-{next(self._serials)}"
+        options = dict(self._options)
+        if self._log_dir is not None:
+            log = os.path.join(self._log_dir, entry.namespace, entry.pod, f"{container.name}.log")
+            os.makedirs(os.path.dirname(log), exist_ok=True)
+            options |= {"stdout": log, "stderr": subprocess.STDOUT}
         task = scheduler.submit(
             program.resolve(container.args),
             resources=container.resources,
@@ -148,7 +157,7 @@ class Runner:
             cwd=container.cwd,
             stdin=subprocess.DEVNULL,
             timeout=replica.workload.deadline_seconds,
-            **self._options,
+            **options,
         )
         self._submitted[name] = task, entry, replica
         # For a task that fails before the observer sees it.

@@ -10,16 +10,15 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from .. import Job
 from .._runtime.steps import shielded, signal_mask, start_thread, this_step
-from ..monitor import statistics
-from ..monitor._statistics import make_app
-from ..scheduler import Isolator
+from ..monitor import _statistics as pages
+from ..scheduler import Isolator, Scheduler
 
 MOST_CLIENTS = 16  # The others wait in the kernel's backlog, which costs us nothing.
 
@@ -150,10 +149,8 @@ def address(text: str) -> tuple[str, int]:
 
 
 @contextlib.contextmanager
-def serve(
-    where: tuple[str, int], jobs: Callable[[], Iterable[Job]], isolators: Iterable[Isolator]
-) -> Iterator[str]:
-    """Yields the URL."""
+def serve(where: tuple[str, int], jobs: pages.Jobs, scheduler: Scheduler) -> Iterator[str]:
+    """Yields the URLs."""
     host, port = where
     shown = f"[{host}]" if ":" in host else host
     try:
@@ -164,26 +161,40 @@ def serve(
 
     def measure(job: Job) -> dict[str, float]:
         with signal_mask(mask):  # An isolator may start a process to get its figures.
-            return _measure(job, jobs, isolators)
+            return _measure(job, jobs, scheduler._node.isolators)
 
-    server.set_app(make_app(jobs, measure))
+    served = {
+        pages.STATISTICS: lambda: pages.executors(jobs, measure),
+        pages.METRICS: lambda: pages.exposition(jobs) + _queue(scheduler),
+    }
+    server.set_app(pages.make_app(served))
     threads: list[threading.Thread] = []
     with server:
         try:
             shielded(
                 lambda: threads.append(start_thread("jobctl-listen", server.serve_until_stopped))
             )
-            yield f"http://{shown}:{server.server_port}/monitor/statistics"
+            yield " and ".join(f"http://{shown}:{server.server_port}{path}" for path in served)
         finally:
             server.is_stopping = True
             for thread in threads:
                 shielded(thread.join)
 
 
-def _measure(
-    job: Job, jobs: Callable[[], Iterable[Job]], isolators: Iterable[Isolator]
-) -> dict[str, float]:
-    figures = statistics(job)
+def _queue(scheduler: Scheduler) -> str:
+    states = [task.running() for task in scheduler.tasks()]
+    counts = {"pending": states.count(False), "running": states.count(True)}
+    text = pages.family("jobctl_tasks", "Tasks that have been submitted.", "state", counts)
+    for metric, meaning, amounts in (
+        ("jobctl_capacity", "What there is to hand out.", scheduler.capacity),
+        ("jobctl_allocated", "The sum of the running tasks' requests.", scheduler.allocated),
+    ):
+        text += pages.family(metric, meaning, "resource", {n: float(q) for n, q in amounts.items()})
+    return text
+
+
+def _measure(job: Job, jobs: pages.Jobs, isolators: Iterable[Isolator]) -> dict[str, float]:
+    figures = pages.statistics(job)
     for isolator in isolators:
         try:
             figures |= isolator.statistics(job)

@@ -17,15 +17,15 @@ from .arguments import Parser
 # CPU use is a rate, so even one table takes two readings. Windows may meet a CPU cap in bursts
 # 0.6 s apart, so there the readings are a whole number of bursts apart.
 _FIRST_SECONDS, _REFRESH_SECONDS = (1.2, 1.2) if sys.platform == "win32" else (0.5, 1.0)
-_HEADINGS = ("NAME", "CPU(cores)", "MEMORY(bytes)", "CPU(limit)", "MEMORY(limit)", "PROCESSES")
-
-
-class _Reading(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    memory_bytes: int | None
-    processes: int
-    limits: Limits
+_HEADINGS = (
+    "NAME",
+    "CPU(cores)",
+    "MEMORY(bytes)",
+    "CPU(limit)",
+    "MEMORY(limit)",
+    "PROCESSES",
+    "STATE",
+)
 
 
 class _Row(NamedTuple):
@@ -34,6 +34,13 @@ class _Row(NamedTuple):
     memory_bytes: int | None
     processes: int
     limits: Limits
+    suspended: bool
+
+
+class _Reading(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    row: _Row  # As yet without its rate.
 
 
 def main(argv: list[str]) -> int:
@@ -51,7 +58,7 @@ def main(argv: list[str]) -> int:
     time.sleep(_FIRST_SECONDS if before else 0)
     while True:
         now = _read_present(names or list_jobs())
-        rows = [_row(name, before.get(name), reading) for name, reading in now.items()]
+        rows = [_row(before.get(name), reading) for name, reading in now.items()]
         if options.json:
             console.show(console.to_json([row._asdict() for row in rows]))
         else:
@@ -66,9 +73,9 @@ def _read(name: str) -> _Reading:
     # Closed again at once: an open handle would keep an ended job, and its name, in existence.
     with Job.open(name) as job:
         # The fast sample's charged_bytes would not do: it includes file cache.
-        memory, processes, limits = job.query_memory().required_bytes, len(job.pids()), job.limits
-        cpu_seconds = job.query_accounting().cpu_seconds
-        return _Reading(time.perf_counter(), cpu_seconds, memory, processes, limits)
+        memory = job.query_memory().required_bytes
+        row = _Row(name, None, memory, len(job.pids()), job.limits, job.suspended)
+        return _Reading(time.perf_counter(), job.query_accounting().cpu_seconds, row)
 
 
 def _read_present(names: Iterable[str]) -> dict[str, _Reading]:
@@ -82,11 +89,11 @@ def _read_present(names: Iterable[str]) -> dict[str, _Reading]:
     return readings
 
 
-def _row(name: str, before: _Reading | None, now: _Reading) -> _Row:
+def _row(before: _Reading | None, now: _Reading) -> _Row:
     cores = None
     if before and now.cpu_seconds >= before.cpu_seconds:  # Or it is a new job of the same name.
         cores = (now.cpu_seconds - before.cpu_seconds) / (now.seconds - before.seconds)
-    return _Row(name, cores, now.memory_bytes, now.processes, now.limits)
+    return now.row._replace(cpu_cores=cores)
 
 
 def _cells(row: _Row) -> tuple[str, ...]:
@@ -98,6 +105,7 @@ def _cells(row: _Row) -> tuple[str, ...]:
         "<none>" if cpu is None else f"{cpu.milli_value}m",
         "<none>" if memory is None else f"{memory.value >> 20}Mi",
         str(row.processes),
+        "suspended" if row.suspended else "running",
     )
 
 

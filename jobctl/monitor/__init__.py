@@ -3,9 +3,9 @@
 from ._magic import load_ipython_extension as load_ipython_extension
 from ._recorder import record
 from ._recording import Recording
-from ._statistics import statistics, statistics_app
+from ._statistics import metrics_app, statistics, statistics_app
 
-__all__ = ["Recording", "record", "statistics", "statistics_app"]
+__all__ = ["Recording", "metrics_app", "record", "statistics", "statistics_app"]
 
 # Tracebacks, help() and pickles show the name that users import.
 for _name in __all__:

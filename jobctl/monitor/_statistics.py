@@ -1,14 +1,44 @@
-"""A job's figures under the names that Mesos gives them, and Mesos's endpoint for them."""
-
-from __future__ import annotations
+"""A job's figures, served under the names that Mesos gives them, and under cAdvisor's."""
 
 import errno
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from .. import Job
+from .._runtime.steps import shielded
+
+_T = TypeVar("_T")
+Jobs = Callable[[], Iterable[Job]]
+
+STATISTICS, METRICS = "/monitor/statistics", "/metrics"
+_TYPES = {STATISTICS: "application/json", METRICS: "text/plain; version=0.0.4; charset=utf-8"}
+
+_PERIOD = 100_000  # cAdvisor states a cap as a quota of microseconds in each period.
+_METRICS = {
+    "cpu_usage_seconds_total": "CPU time, that of exited processes included.",
+    "cpu_user_seconds_total": "CPU time in user mode.",
+    "cpu_system_seconds_total": "CPU time in the kernel.",
+    "cpu_cfs_periods_total": "Periods in which the job ran under a CPU cap.",
+    "cpu_cfs_throttled_periods_total": "Periods in which it reached the cap.",
+    "cpu_cfs_throttled_seconds_total": "Time for which the cap held it back.",
+    "spec_cpu_quota": "The CPU cap, in microseconds for each period.",
+    "spec_cpu_period": "That period, in microseconds.",
+    "memory_usage_bytes": "What the memory limit is compared with.",
+    "memory_max_usage_bytes": "The most that this has been.",
+    "memory_working_set_bytes": "Memory without cache that the kernel can drop.",
+    "memory_rss": "Anonymous memory, in bytes.",
+    "memory_cache": "File cache, in bytes.",
+    "memory_mapped_file": "Mapped files, in bytes.",
+    "memory_swap": "Swap, in bytes.",
+    "spec_memory_limit_bytes": "The memory limit.",
+    "spec_memory_reservation_limit_bytes": "The memory request.",
+    "processes": "Live members.",
+    "threads_max": "The limit on threads, or on Windows on processes.",
+    "oom_events_total": "How often the job has met its memory limit.",
+}
 
 
 def statistics(job: Job) -> dict[str, float]:
@@ -37,6 +67,32 @@ def statistics(job: Job) -> dict[str, float]:
     return {name: figure for name, figure in figures.items() if figure is not None}
 
 
+def _metrics(job: Job) -> dict[str, float | None]:
+    cpu, memory, limits = job.query_accounting(), job.query_memory(), job.limits
+    return {
+        "cpu_usage_seconds_total": cpu.cpu_seconds,
+        "cpu_user_seconds_total": cpu.user_seconds,
+        "cpu_system_seconds_total": cpu.system_seconds,
+        "cpu_cfs_periods_total": cpu.periods,
+        "cpu_cfs_throttled_periods_total": cpu.throttled_periods,
+        "cpu_cfs_throttled_seconds_total": cpu.throttled_seconds,
+        "spec_cpu_quota": (limits.cpu * _PERIOD).value if limits.cpu else None,
+        "spec_cpu_period": _PERIOD if limits.cpu else None,
+        "memory_usage_bytes": memory.charged_bytes,
+        "memory_max_usage_bytes": memory.peak_bytes,
+        "memory_working_set_bytes": memory.required_bytes,
+        "memory_rss": memory.rss_bytes,
+        "memory_cache": memory.cache_bytes,
+        "memory_mapped_file": memory.mapped_file_bytes,
+        "memory_swap": memory.swap_bytes,
+        "spec_memory_limit_bytes": memory.limit_bytes,
+        "spec_memory_reservation_limit_bytes": memory.soft_limit_bytes,
+        "processes": len(job.pids()),
+        "threads_max": limits.max_pids,
+        "oom_events_total": job.oom_events,
+    }
+
+
 def check_job(job: object) -> None:
     if not isinstance(job, Job):
         hint = " To find one by its name, use Job.open(name)." if isinstance(job, str) else ""
@@ -48,55 +104,92 @@ def is_gone(job: Job, error: Exception) -> bool:
     return job.closed or (isinstance(error, OSError) and error.errno == errno.ENODEV)
 
 
-_PATH = "/monitor/statistics"
-
-_Measure = Callable[[Job], Mapping[str, object]]
-
-
-def statistics_app(jobs: Callable[[], Iterable[Job]]) -> WSGIApplication:
+def statistics_app(jobs: Jobs) -> WSGIApplication:
     """A WSGI app for ``GET /monitor/statistics``. Each request calls ``jobs`` for the current ones.
 
     A job that closes during a request is left out.
     """
+    _check_callable(jobs)
+    return make_app({STATISTICS: lambda: executors(jobs, statistics)})
+
+
+def metrics_app(jobs: Jobs) -> WSGIApplication:
+    """A WSGI app for ``GET /metrics``, in Prometheus's text format and under cAdvisor's names.
+
+    Each request calls ``jobs`` for the current ones, whose names become the label ``name``. A job
+    that closes during a request is left out, and so is a figure that the kernel does not keep.
+    """
+    _check_callable(jobs)
+    return make_app({METRICS: lambda: exposition(jobs)})
+
+
+def _check_callable(jobs: object) -> None:
     if not callable(jobs):
         raise TypeError(
             f"jobs must be a callable, such as `lambda: [job]`, not {type(jobs).__name__}"
         )
-    return make_app(jobs, statistics)
 
 
-def make_app(jobs: Callable[[], Iterable[Job]], measure: _Measure) -> WSGIApplication:
+def make_app(pages: Mapping[str, Callable[[], str]]) -> WSGIApplication:
     def app(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
         method, headers = environ["REQUEST_METHOD"], {"Content-Type": "text/plain; charset=utf-8"}
-        if environ.get("PATH_INFO") != _PATH:
-            status, text = "404 Not Found", f"The only path is {_PATH}."
+        if (path := environ.get("PATH_INFO", "")) not in pages:
+            status, text = "404 Not Found", f"There is only {' and '.join(pages)}.\n"
         elif method != "GET":
-            status, text = "405 Method Not Allowed", "The only method is GET."
+            status, text = "405 Method Not Allowed", "The only method is GET.\n"
             headers["Allow"] = "GET"
         else:
-            # A copy, since the caller's collection may change while the kernel is being asked.
-            status, text = "200 OK", json.dumps(list(_executors(list(jobs()), measure)))
-            headers = {"Content-Type": "application/json", "Cache-Control": "no-store"}
-        body = f"{text}\n".encode()
+            status, text = "200 OK", pages[path]()
+            headers = {"Content-Type": _TYPES[path], "Cache-Control": "no-store"}
+        body = text.encode()
         start_response(status, [*headers.items(), ("Content-Length", str(len(body)))])
         return [] if method == "HEAD" else [body]
 
     return app
 
 
-def _executors(jobs: list[Job], measure: _Measure) -> Iterator[dict[str, object]]:
+def executors(jobs: Jobs, measure: Callable[[Job], Mapping[str, float]]) -> str:
+    found = [
+        {"executor_id": name, "executor_name": name, "framework_id": "jobctl", "source": name}
+        | {"statistics": figures}
+        for name, figures in _measure_each(list(jobs()), measure).items()
+    ]
+    return f"{json.dumps(found)}\n"
+
+
+def exposition(jobs: Jobs) -> str:
+    current = list(jobs())
+    # One step for all of them, where each job's limits and OOM events would take one each.
+    found = shielded(lambda: _measure_each(current, _metrics))
+    return "".join(
+        family(f"container_{metric}", meaning, "name", {n: f[metric] for n, f in found.items()})
+        for metric, meaning in _METRICS.items()
+    )
+
+
+def family(metric: str, meaning: str, label: str, values: Mapping[str, float | None]) -> str:
+    """One metric in Prometheus's text format, with a series for each value that is known."""
+    series = "".join(
+        f'{metric}{{{label}="{_escaped(text)}"}} {value}\n'
+        for text, value in values.items()
+        if value is not None
+    )
+    kind = "counter" if metric.endswith("_total") else "gauge"
+    return series and f"# HELP {metric} {meaning}\n# TYPE {metric} {kind}\n{series}"
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+
+
+def _measure_each(jobs: list[Job], measure: Callable[[Job], _T]) -> dict[str, _T]:
+    """By name, since collectors key their series by it, and refuse one that comes twice."""
+    found = {}
     for job in jobs:
+        check_job(job)
         try:
-            figures = measure(job)
+            found[job.name or f"unnamed-{id(job):x}"] = measure(job)
         except (ValueError, OSError) as error:
-            if is_gone(job, error):
-                continue
-            raise
-        name = job.name or f"unnamed-{id(job):x}"  # Collectors key their series by it.
-        yield {
-            "executor_id": name,
-            "executor_name": name,
-            "framework_id": "jobctl",
-            "source": name,
-            "statistics": dict(figures),
-        }
+            if not is_gone(job, error):
+                raise
+    return found

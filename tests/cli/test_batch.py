@@ -6,12 +6,14 @@ import re
 import signal
 import socket
 import sys
+from urllib.request import urlopen
 
 import psutil
 import pytest
 
 from tests.cli.commands import DATA, JOBCTL, complaint, exits_with, jobctl, python, started, until
 from tests.lane import needs
+from tests.monitor.test_metrics import parse
 from tests.scheduler import package
 
 TEAM = (DATA / "team.yaml").read_text().replace("python3", f"{json.dumps(sys.executable)}, -S")
@@ -187,7 +189,7 @@ def test_best_effort_warns_once_and_lists_what_is_not_enforced(manifest):
     path = manifest(pod("a", container(exits_with(0), resources=block)))
     result, rows = batch(path, "--best-effort")
     assert result.returncode == 0
-    assert rows["a/c"]["unenforced"] == ["limits.nvidia.com/gpu", "requests.nvidia.com/gpu"]
+    assert rows["a/c"]["unenforced"] == ["limits.nvidia.com/gpu"]
     assert result.stderr.count("warning") == 1
     assert "warning: m.json: Pod default/a: spec.containers[0].resources: no isol" in result.stderr
 
@@ -268,6 +270,37 @@ def test_listen_serves_the_running_containers_on_loopback(manifest):
         assert process.wait() == 0
     assert executor["executor_id"].startswith("default.a.c.")
     assert executor["statistics"]["mem_limit_bytes"] == 200 * 2**20
+
+
+@needs("primary", "limits")
+def test_listen_serves_metrics_of_the_containers_and_of_the_queue(manifest):
+    each = container(UNTIL_GO, resources={"limits": {"memory": "200Mi"}})
+    path = manifest(pod("a", each), pod("b", each), pod("c", each))
+    with started("batch", "-f", path, "--listen=0", "--resources=mem:300") as process:
+        url = process.stderr.readline().split()[-1]
+        for _ in "abc":
+            assert re.search("running|waiting", process.stderr.readline())
+        with urlopen(url) as response:
+            found = parse(response.read().decode())
+        open("go", "w").close()
+        assert process.wait() == 0
+    [name] = [name for metric, name in found if metric == "container_spec_memory_limit_bytes"]
+    assert name.startswith("default.a.c.")
+    assert (found["jobctl_tasks", "running"], found["jobctl_tasks", "pending"]) == (1, 2)
+    assert found["jobctl_capacity", "memory"] == 300 * 2**20
+    assert found["jobctl_allocated", "memory"] == 200 * 2**20
+
+
+@needs("jobs")
+def test_log_dir_gives_each_container_a_file_for_both_streams_and_appends(manifest, tmp_path):
+    noisy = python("import os; os.write(1, b'out '); os.write(2, b'err ')")
+    path = manifest(pod("a", container(noisy, "x"), container(noisy, "y")))
+    for _ in range(2):
+        result, _ = batch(path, "--log-dir", "some/logs")
+        assert result.returncode == 0 and "err " not in result.stderr
+    logs = {log.name: log.read_text() for log in (tmp_path / "some/logs/default/a").iterdir()}
+    assert logs == dict.fromkeys(["x.log", "y.log"], "out err out err ")
+    assert "m.json" in complaint(jobctl("batch", "-f", path, "--log-dir", path), 1)
 
 
 @needs("jobs", "linux")

@@ -9,11 +9,19 @@ import pytest
 from jobctl import Job, list_jobs
 from tests.cli.commands import WAITER, complaint, jobctl, ready, started, until
 from tests.lane import needs
-from tests.workloads import MI, SPIN, holder
+from tests.workloads import MI, SLEEP, SPIN, holder
 
 pytestmark = needs("jobs")
 
-HEADINGS = ["NAME", "CPU(cores)", "MEMORY(bytes)", "CPU(limit)", "MEMORY(limit)", "PROCESSES"]
+HEADINGS = [
+    "NAME",
+    "CPU(cores)",
+    "MEMORY(bytes)",
+    "CPU(limit)",
+    "MEMORY(limit)",
+    "PROCESSES",
+    "STATE",
+]
 
 
 @pytest.fixture
@@ -39,8 +47,8 @@ def test_every_named_job_is_listed_with_its_limits_in_columns(name):
     heading, *lines = result.stdout.splitlines()
     capped, free = (line for line in lines if line.startswith(name))
     assert heading.split() == HEADINGS
-    assert re.fullmatch(rf"{name} +\d+m +\d+Mi +1000m +1024Mi +{members}", capped)
-    assert free.split()[1:] == ["0m", "0Mi", "<none>", "<none>", "0"]
+    assert re.fullmatch(rf"{name} +\d+m +\d+Mi +1000m +1024Mi +{members} +running", capped)
+    assert free.split()[1:] == ["0m", "0Mi", "<none>", "<none>", "0", "running"]
     starts = [[cell.start() for cell in re.finditer(r"\S+", line)] for line in (heading, capped)]
     assert starts[0] == starts[1]
 
@@ -56,7 +64,7 @@ def test_the_figures_are_what_the_job_uses(name):
             [row] = until(lambda: [row for row in rows_of(top) if 0.1 < row["cpu_cores"] < 0.3])
     held.wait()
     spinner.wait()
-    assert list(row) == ["name", "cpu_cores", "memory_bytes", "processes", "limits"]
+    assert list(row) == ["name", "cpu_cores", "memory_bytes", "processes", "limits", "suspended"]
     assert 40 * MI < row["memory_bytes"] < 80 * MI
     assert (row["name"], row["processes"], row["limits"]["memory"]) == (name, 2, "256Mi")
 
@@ -98,3 +106,13 @@ def test_watching_redraws_on_a_terminal_and_nowhere_else(name):
     ):
         assert screen.readline().startswith(b"\x1b[H\x1b[2JNAME")
         assert piped.stdout.readline().startswith("NAME")
+
+
+@needs("kernel")
+def test_a_suspended_job_is_shown_as_such(name):
+    with Job(name=name) as job, Job(name=f"{name}-other"):
+        process = job.popen(SLEEP)
+        job.suspend()
+        lines = jobctl("top", name, f"{name}-other").stdout.splitlines()
+    process.wait()
+    assert [line.split()[-1] for line in lines] == ["STATE", "suspended", "running"]

@@ -17,12 +17,12 @@ PATH = "/monitor/statistics"
 pytestmark = pytest.mark.filterwarnings("error::wsgiref.validate.WSGIWarning")
 
 
-def request(jobs, path=PATH, method="GET", query=""):
+def request(jobs, path=PATH, method="GET", query="", app=monitor.statistics_app):
     environ = {"SCRIPT_NAME": "", "PATH_INFO": path, "QUERY_STRING": query}
     setup_testing_defaults(environ)
     environ["REQUEST_METHOD"] = method
     started = []
-    response = validator(monitor.statistics_app(jobs))(environ, lambda *args: started.extend(args))
+    response = validator(app(jobs))(environ, lambda *args: started.extend(args))
     try:
         body = b"".join(response)
     finally:
