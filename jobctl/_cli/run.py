@@ -10,13 +10,17 @@ import argparse
 import contextlib
 import os
 import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from .. import Job, Quantity, Resources
-from ..monitor import Recording
-from ..scheduler._manifest.block_limits import BlockLimits
+from .. import Job, Quantity, Resources, RunResult
 from . import console, program, signals, summary
 from .arguments import Once, Parser, controls, count, seconds
 from .wrapper import DEFAULT_GRACE_SECONDS, Relay
+
+if TYPE_CHECKING:  # Each would add to the start, and to the memory of every supervisor.
+    from ..monitor import Recording
+    from ..scheduler._manifest.block_limits import BlockLimits
 
 FAILURE = 125
 _LIMIT_CODES = {"oom": 137, "timeout": 124, "cpu_timeout": 124, "idle_timeout": 124}
@@ -28,31 +32,47 @@ def main(argv: list[str]) -> int:
         if os.path.isfile(path):  # However this run ends, an earlier one must not speak for it.
             os.truncate(path, 0)
     block = _load_block(options)
-    resources = block.resources if block else None
-    with Relay(options.grace) as relay, _make_job(options, resources) as job:
+
+    def run(job: Job, for_relay: dict[str, Any]) -> RunResult:
         try:
-            with relay.to(job) as for_relay, _record(job, options) as recording:
-                result = job.run(
-                    program.resolve(options.command),
-                    timeout=options.timeout,
-                    cpu_timeout=options.cpu_timeout,
-                    idle_timeout=options.idle_timeout,
-                    close_fds=False,  # make's jobserver and a shell's <(...) are descriptors too.
-                    **for_relay,
-                )
-                relay.note_end(result)
+            result: RunResult = job.run(
+                program.resolve(options.command),
+                timeout=options.timeout,
+                cpu_timeout=options.cpu_timeout,
+                idle_timeout=options.idle_timeout,
+                close_fds=False,  # make's jobserver and a shell's <(...) are descriptors too.
+                **for_relay,
+            )
         except OSError as error:
-            if survived := getattr(error, "result", None):  # Something could not be killed.
-                summary.publish(survived, job.limits, job.mechanism, None, options)
             if not (code := program.failure_code(error, options.command)):
                 raise
             hint = program.hint(error, options.command)
             console.say(f"cannot run {options.command[0]!r}: {error.strerror}{hint}")
-            return code
+            raise SystemExit(code) from None
+        if block:
+            result.unenforced |= block.unenforced
+        return result
+
+    return supervise(options, lambda: _make_job(options, block.resources if block else None), run)
+
+
+def supervise(
+    options: argparse.Namespace,
+    make_job: Callable[[], Job],
+    run: Callable[[Job, dict[str, Any]], RunResult],
+) -> int:
+    """Stand between the command and signals, and tell of it once its job has gone."""
+    with Relay(options.grace) as relay, make_job() as job:
+        try:
+            with relay.to(job) as for_relay, _record(job, options) as recording:
+                result = run(job, for_relay)
+                relay.note_end(result)
+        except OSError as error:
+            if survived := getattr(error, "result", None):  # Something could not be killed.
+                summary.publish(survived, job.limits, job.mechanism, None, options)
+            raise
         limits = job.limits
 
-    if block:
-        result.unenforced |= block.unenforced
     summary.publish(result, limits, job.mechanism, recording, options)
     was_ended = result.reason == "killed" and not relay.chose_its_exit(result)
     if was_ended and (number := relay.fatal_signal(result)):

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import signal
 import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from .. import LimitExceededError, Limits, RunResult
-from ..monitor import Recording
 from . import console
+
+if TYPE_CHECKING:
+    from ..monitor import Recording
 
 _OF_CAPTURED_OUTPUT = ("stdout", "stderr", "truncated")
 _MOST_NAMES = 5
@@ -43,9 +48,9 @@ def publish(
     if options.json:
         console.to_stderr(console.to_json(data))
     if options.report:
-        _save(options.report, f"{console.to_json(data)}\n")
+        save(options.report, f"{console.to_json(data)}\n")
     if recording and options.plot:
-        _save(options.plot, recording.to_svg())
+        save(options.plot, recording.to_svg())
 
 
 def _caveat(result: RunResult) -> str:
@@ -55,12 +60,27 @@ def _caveat(result: RunResult) -> str:
     return ""
 
 
-def _save(path: str, text: str) -> None:
+def save(path: str, text: str) -> None:
+    """A new file appears whole or not at all.
+
+    One that is there already is written in place, and emptied if that fails. It may be a pipe or a
+    mount, or its reader may have it open.
+    """
+    is_new = not os.path.lexists(path)
+    draft = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}") if is_new else path
     try:
-        with open(path, "w", encoding="utf-8") as file:
+        with open(draft, "w", encoding="utf-8") as file:
             file.write(text)
-    except OSError as error:
-        error.filename = path  # A failed write names none.
+            if is_new:
+                file.flush()
+                os.fsync(file.fileno())  # Or a power cut could leave the name with no text.
+        if is_new:
+            os.replace(draft, path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            os.remove(draft) if is_new else os.truncate(path, 0)
+        if isinstance(error, OSError):
+            error.filename = path  # A failed write names none.
         raise
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from .. import Quantity, Resources, RunResult, UnsupportedError, run
-from .._core.options import Command, OnOom, RunEither
+from .._core.options import Command, OnOom, RunEither, Seconds
 from .._values.records import Priority
 from ._checks import as_resources, command, job_options, run_options
 from ._isolator.loading import DEFAULT_ISOLATION
@@ -47,7 +47,7 @@ def submit(
     resources: Resources | Mapping[str, Any] | None = None,
     name: str | None = None,
     best_effort: bool = False,
-    grace: float = 0,
+    grace: Seconds = 0,
     affinity: Iterable[int] | None = None,
     priority: Priority | None = None,
     allow_breakaway: bool = False,

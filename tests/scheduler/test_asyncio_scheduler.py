@@ -1,14 +1,14 @@
-"""The scheduler of docs/guide-schedulers.md."""
+"""A scheduler of one's own, in asyncio."""
 
 import asyncio
 import subprocess
 import sys
 
-from tests.docs.pages import code
+from tests.cli.commands import DATA
 from tests.lane import needs
 from tests.workloads import MI, SLEEP
 
-EXAMPLE = code("guide-schedulers.md")
+EXAMPLE = (DATA / "asyncio_scheduler.py").read_text()
 
 
 def check(output, exited):
