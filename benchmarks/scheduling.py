@@ -1,4 +1,4 @@
-"""Whether a long queue slows the scheduler, and how soon a freed slot is filled again.
+"""Whether a long queue or many quotas slow the scheduler, and how soon a freed slot is refilled.
 
     python -m benchmarks.scheduling
 
@@ -76,6 +76,18 @@ def _drain(size: int, memory: Callable[[int], int]) -> dict[str, float]:
     return figures
 
 
+def per_namespace(count: int) -> float:
+    """Milliseconds of CPU to submit and cancel a task, with one in each of so many quotas."""
+    quotas = {f"team-{i}": {"pods": 1} for i in range(count)}
+    with Scheduler(capacity={"cpu": 1}, quotas=quotas) as node:
+        sleep = [sys.executable, "-c", "import time; time.sleep(600)"]
+        cpu = time.process_time()
+        tasks = [node.submit(sleep, resources=_block(1), namespace=name) for name in quotas]
+        for task in reversed(tasks):
+            task.kill()
+        return 1000 * (time.process_time() - cpu) / count
+
+
 def _block(memory: int) -> dict[str, dict[str, int]]:
     return {"requests": {"cpu": 1, "memory": memory}}
 
@@ -92,3 +104,5 @@ if __name__ == "__main__":
     print("|---|---|---|---|---|---|---|")
     for queue, row in measure().items():
         print(f"| {queue} |", *(f"{ms:.1f} |" for ms in row.values()))
+    for count in 300, 3_000:
+        print(f"{count:,} namespaces: {per_namespace(count):.2f} ms of CPU to submit and cancel")

@@ -1,5 +1,7 @@
 """Cap, measure and end whole process trees, with Windows Job Objects and Linux cgroups."""
 
+from typing import TYPE_CHECKING
+
 from ._core.host import capabilities, host_capacity, list_jobs
 from ._core.job import Job
 from ._core.self_limit import SelfLimit, limit_self
@@ -17,10 +19,27 @@ from ._values.records import Capability, IoUsage, Limits, MemoryUsage, ProcessUs
 from ._values.resources import Resources
 from ._values.result import CallResult, RunResult
 
+if TYPE_CHECKING:
+    from ._run.detached import DetachedRun, start
+else:
+
+    def __getattr__(name: str) -> object:
+        """``json`` and ``pickle`` are slow to import, so these wait until they are asked for."""
+        if name not in ("DetachedRun", "start"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._run import detached
+
+        return getattr(detached, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
 __all__ = [
     "Accounting",
     "CallResult",
     "Capability",
+    "DetachedRun",
     "Event",
     "IoUsage",
     "Job",
@@ -44,8 +63,9 @@ __all__ = [
     "list_jobs",
     "run",
     "run_async",
+    "start",
 ]
 
 # Tracebacks, help() and pickles show the name that users import.
-for _name in __all__:
+for _name in globals().keys() & __all__:
     globals()[_name].__module__ = __name__

@@ -72,14 +72,14 @@ class Supervisor:
     def _claim_folder(self) -> None:
         os.makedirs(self._folder, exist_ok=True)
         # Never closed: the lock lasts for as long as this process does.
-        self._control = os.open(self._path(CONTROL), os.O_RDWR | os.O_CREAT, 0o666)
+        self._control = open(self._path(CONTROL), "a+b", buffering=0)  # noqa: SIM115
         for _ in attempts(float("inf")):  # Another supervisor may be about to succeed, or to fail.
-            is_ours = outliving.try_lock(self._control, to_keep=True)
+            is_ours = outliving.try_lock(self._control.fileno(), to_keep=True)
             for name in RUN, RESULT, "stdout", "stderr":
                 if os.path.lexists(self._path(name)):
                     raise FileExistsError(errno.EEXIST, "the folder is in use", self._path(name))
             if is_ours:
-                os.lseek(self._control, 0, os.SEEK_END)
+                self._heard = self._control.seek(0, os.SEEK_END)
                 return
 
     def _make_job(self) -> Job:
@@ -128,11 +128,12 @@ class Supervisor:
 
     def _obey(self, job: Job) -> None:
         """Each line that is added to ``control`` asks for a kill, and gives its grace."""
-        unread = b""
         while True:
             time.sleep(_POLL_SECONDS)
-            *lines, unread = (unread + os.read(self._control, 4096)).split(b"\n")
-            for line in lines:  # A thread each, so that a later one can cut a grace short.
+            self._control.seek(self._heard)
+            # A thread each, so that a later one can cut a grace short.
+            for line in self._control.read().split(b"\n")[:-1]:
+                self._heard += len(line) + 1
                 threading.Thread(target=_end, args=(job, line), daemon=True).start()
 
 

@@ -28,13 +28,10 @@ class Buffer(Protocol):
 Stream = int | IO[Any] | HasFileno | None
 
 
-class ProcessOptions(TypedDict, total=False):
-    """``Popen``'s, on any system, less those that choose text and the program."""
+class StartOptions(TypedDict, total=False):
+    """``Popen``'s, on any system, less the streams and those that choose text and the program."""
 
     bufsize: int
-    stdin: Stream
-    stdout: Stream
-    stderr: Stream
     preexec_fn: Callable[[], object] | None
     close_fds: bool
     cwd: Word | None
@@ -50,6 +47,12 @@ class ProcessOptions(TypedDict, total=False):
     umask: int
     pipesize: int
     process_group: int | None
+
+
+class ProcessOptions(StartOptions, total=False):
+    stdin: Stream
+    stdout: Stream
+    stderr: Stream
 
 
 class ProgramOptions(TypedDict, total=False):

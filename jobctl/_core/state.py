@@ -234,6 +234,14 @@ class JobState(Nested):
                 if self._slot:
                     dispatcher().remind(self._group.key, 0)
 
+    def share(self) -> None:
+        """Call in a step, before a job that was made for one run is handed to anyone else."""
+        with self._lock, contextlib.suppress(OSError, RuntimeError):  # Its run tries again.
+            was_private, self._is_private = self._is_private, False
+            if was_private and self._slot and not self.closed:
+                self._slot.stops = self._last_stops()
+            self.stay_informed()
+
     def stop_run(self, slot: RunSlot, cause: str, *, at_once: bool = False) -> None:
         """Begin the grace, or with none end the tree, or keep the command from starting."""
         with self._lock, contextlib.suppress(OSError):  # end_run tries again, and reports it.

@@ -14,7 +14,6 @@ if sys.platform == "win32":
     from .windows import kernel32, processes, structs, system
     from .windows.quirks import launchers
 
-    _FAR_OFFSET = 2**30  # A lock here keeps others from its bytes, so it is on none that is used.
     _NO_LIMITS = (
         c.JOB_OBJECT_LIMIT_BREAKAWAY_OK
         | c.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
@@ -44,13 +43,16 @@ if sys.platform == "win32":
         return _IN_A_JOB if _job_flags() & c.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE else None
 
     def try_lock(number: int, *, to_keep: bool) -> bool:
-        os.lseek(number, _FAR_OFFSET, os.SEEK_SET)
+        # A lock here keeps others from its bytes, so it is on one at 4 GiB, which nobody uses.
+        place = msvcrt.get_osfhandle(number), 0, 1, 1, 0
         try:
-            msvcrt.locking(number, msvcrt.LK_NBLCK, 1)
-        except PermissionError:
+            kernel32.LockFile(*place)
+        except OSError as error:
+            if error.winerror != c.ERROR_LOCK_VIOLATION:
+                raise
             return False
         if not to_keep:
-            msvcrt.locking(number, msvcrt.LK_UNLCK, 1)
+            kernel32.UnlockFile(*place)
         return True
 
 else:

@@ -125,6 +125,7 @@ class Run:
         self._options = options
         self._unenforced: set[str] = set()
         self._interruptions = 0
+        self.on_start: Callable[[], object] = lambda: None  # Called in the step.
 
     def execute(self, job: JobState, query: Callable[[], Accounting]) -> RunResult:
         """Call in a step."""
@@ -142,6 +143,7 @@ class Run:
                 pump.attach(process)
                 for message in warnings:
                     warn_unenforced(message)
+                self.on_start()
                 wall_seconds = self._supervise(process, pump) - started
             finally:
                 try:

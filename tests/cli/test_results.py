@@ -64,3 +64,19 @@ def test_it_echoes_after_a_password_prompt_in_a_pipeline():
 def test_modes_that_a_command_meant_to_leave_are_left():
     before, now, _ = after(["stty", "-echo"])
     assert now != before
+
+
+@needs("jobs", "linux")
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_report_that_does_not_fit_leaves_no_part_of_itself(tmp_path, exists):
+    import resource
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    report = tmp_path / "report.json"
+    if exists:
+        report.touch()
+    result = jobctl("run", "--report", report, "--", "true", "x" * 30_000, preexec_fn=limit_files)
+    assert (result.returncode, str(report) in result.stderr) == (125, True)
+    assert [file.read_text() for file in tmp_path.iterdir()] == [""] * exists

@@ -262,7 +262,7 @@ def test_in_a_service_it_warns_and_in_a_login_it_outlives_the_logout(login, tmp_
     assert b".service ends it" in done.stderr
     place = Path("/home/tester", uuid.uuid4().hex)
     done = login(python(STARTER, place, *SLEEP))
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     until(lambda: DetachedRun(place).name in jobctl.list_jobs())
     DetachedRun(place).kill()
     assert DetachedRun(place).result().reason == "killed"

@@ -13,6 +13,7 @@ from jobctl.scheduler.dask import submit, worker_resources
 from tests.docs.pages import blocks
 from tests.lane import needs
 from tests.scheduler.gates import NOTHING, PATIENCE, cpu, echo, python, until
+from tests.scheduler.test_tasks import check_newer_options
 
 on_a_cluster = needs("primary", "enforcement", "not guest")
 
@@ -171,3 +172,10 @@ def test_a_command_gets_threads_for_its_cores_and_not_the_nannys_one(client):
     assert set(client.run(os.getenv, "OMP_NUM_THREADS").values()) == {"1"}
     assert [threads(cpu(cores)) for cores in (2, "1500m", "500m")] == ["2", "2", "1"]
     assert threads(cpu(2), env=os.environ | {"OMP_NUM_THREADS": "1"}) == "1"
+
+
+@on_a_cluster
+def test_it_takes_the_options_for_output_timedeltas_and_max_pids(client):
+    check_newer_options(lambda code, **options: submit(client, python(code), **options))
+    refused = submit(client, ["sh", "-c", "true & wait"], max_pids=1, capture_output=True)
+    assert refused.result(PATIENCE).pid_limit_events

@@ -7,12 +7,13 @@ import linecache
 import subprocess
 import sys
 import threading
+from datetime import timedelta
 
 import pytest
 
 import jobctl
 from jobctl.scheduler import Isolator, Scheduler
-from tests.lane import needs
+from tests.lane import has, needs
 from tests.scheduler.gates import NOTHING, PATIENCE, cpu, echo, python, started
 
 pytestmark = needs("jobs")
@@ -257,3 +258,35 @@ def test_a_program_can_exit_with_tasks_running_and_queued():
     # The sleeper holds the pipes, so this returns only if it is gone.
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=PATIENCE)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def check_newer_options(submit):
+    """``submit`` takes Python code and options, and returns a future."""
+    moment = timedelta(seconds=0.2)
+    talks, sleeps = "print('abcdef', end='')", "__import__('time').sleep(600)"
+    futures = [
+        submit(talks, max_output=2, keep="end", linger=moment, grace=moment),
+        submit(talks, capture_output=True, output_limit=2, cpu_timeout=timedelta(hours=1)),
+        submit(sleeps, idle_timeout=moment),
+        submit(sleeps, timeout=moment),
+    ]
+    results = [future.result(PATIENCE) for future in futures]
+    assert [each.reason for each in results] == [
+        "exited",
+        "output_limit",
+        "idle_timeout",
+        "timeout",
+    ]
+    assert results[0].stdout == b"ef"
+    if has("linux"):
+        on_a_terminal = submit("print(__import__('os').isatty(1))", pty=True)
+        assert on_a_terminal.result(PATIENCE).stdout.strip() == b"True"
+
+
+@pytest.mark.parametrize("method", ["submit", "call"])
+def test_commands_and_functions_take_the_options_for_output_and_timedeltas(method):
+    with Scheduler() as node:
+        if method == "submit":
+            check_newer_options(lambda code, **options: node.submit(python(code), **options))
+        else:
+            check_newer_options(lambda code, **options: node.call(exec, code, **options))

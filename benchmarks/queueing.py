@@ -1,0 +1,42 @@
+"""``Scheduler`` against GNU parallel, on commands that do nothing, with a slot for each core.
+
+python -m benchmarks.queueing [COMMANDS]
+
+Each is timed as a whole program, with its own start. It needs `parallel`.
+"""
+
+import os
+import subprocess
+import sys
+import time
+
+from benchmarks.timing import row
+
+ROUNDS = 5
+OURS = """
+import sys
+from jobctl.scheduler import Scheduler
+with Scheduler(capacity={"cpu": sys.argv[1]}) as node:
+    tasks = [node.submit(["true"], resources={"requests": {"cpu": 1}}) for _ in sys.stdin]
+assert all(task.result().returncode == 0 for task in tasks)
+"""
+
+
+def timed(command: list[str], count: int) -> tuple[float, float]:
+    """Wall and CPU seconds."""
+    wall, cpu = time.perf_counter(), sum(os.times()[2:4])
+    subprocess.run(command, input=b"x\n" * count, check=True)
+    return time.perf_counter() - wall, sum(os.times()[2:4]) - cpu
+
+
+def main(count: int) -> None:
+    slots = str(len(os.sched_getaffinity(0)))
+    commands = [sys.executable, "-c", OURS, slots], ["parallel", "-j", slots, "-N0", "true"]
+    rounds = [[timed(command, count) for command in commands] for _ in range(ROUNDS)]
+    for index, clock in enumerate(["wall", "CPU"]):
+        ours, theirs = (min(each[side][index] for each in rounds) for side in (0, 1))
+        row(f"`Scheduler`, {count} x `true`, {clock} time", "GNU parallel", ours, theirs)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 500)
