@@ -21,15 +21,18 @@ from ._values.result import CallResult, RunResult
 
 if TYPE_CHECKING:
     from ._pools.worker_pool import WorkerPool
+    from ._run.detached import DetachedRun, start
 else:
 
     def __getattr__(name: str) -> object:
-        """``concurrent.futures`` is slow to import, so the pool waits until it is asked for."""
-        if name != "WorkerPool":
+        """These need ``json``, ``pickle`` or ``concurrent.futures``, which are slow to import."""
+        if name == "WorkerPool":
+            from ._pools import worker_pool as module
+        elif name in ("DetachedRun", "start"):
+            from ._run import detached as module
+        else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ._pools.worker_pool import WorkerPool
-
-        return WorkerPool
+        return getattr(module, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
@@ -39,6 +42,7 @@ __all__ = [
     "Accounting",
     "CallResult",
     "Capability",
+    "DetachedRun",
     "Event",
     "IoUsage",
     "Job",
@@ -63,6 +67,7 @@ __all__ = [
     "list_jobs",
     "run",
     "run_async",
+    "start",
 ]
 
 # Tracebacks, help() and pickles show the name that users import.
