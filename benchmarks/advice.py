@@ -1,4 +1,4 @@
-"""How near `recommend()` comes to the smallest memory limit that works, for real workloads.
+"""How near a result's peak and `recommend()` come to the smallest memory limit that works.
 
     python -m benchmarks.advice [WORKLOAD ...]
 
@@ -21,7 +21,7 @@ from jobctl import monitor
 
 MI = 1 << 20
 TRIES = 3  # A limit works if so many runs in a row succeed under it.
-SLOWDOWN = 10  # A run that thrashes for this many times as long has not succeeded.
+SLOWDOWN = 1.5  # A run that takes this many times as long is not at its usual speed.
 
 NUMPY = """
 import numpy
@@ -49,7 +49,7 @@ time.sleep(0.5)
 
 
 class Row(NamedTuple):
-    """In Mi. `peak` is the kernel's, which on Linux includes cache."""
+    """In Mi. `peak` is the result's."""
 
     peak: int
     advised: int
@@ -58,7 +58,8 @@ class Row(NamedTuple):
 
     @property
     def is_close(self) -> bool:
-        return self.advised <= max(1.5 * self.smallest, self.smallest + 16)
+        is_true = abs(self.peak - self.smallest) <= max(0.15 * self.smallest, 8)
+        return is_true and self.advised <= max(1.5 * self.smallest, self.smallest + 16)
 
 
 def measure(names: Sequence[str] = ()) -> dict[str, Row]:
@@ -90,9 +91,11 @@ def _measure(command: list[str]) -> Row:
         raise FileNotFoundError(f"this workload needs {command[0]}")
     with jobctl.Job() as job, monitor.record(job) as recording:
         first = _run(job, command)
-    first.check_returncode()
+    with jobctl.Job() as job:
+        plain = _run(job, command)
+    plain.check_returncode()
     advice = recording.recommend()
-    timeout = max(SLOWDOWN * first.wall_seconds, 5)
+    timeout = SLOWDOWN * max(first.wall_seconds, plain.wall_seconds) + 0.5
 
     def works(resources: jobctl.Resources) -> bool:
         for _ in range(TRIES):
@@ -110,7 +113,7 @@ def _measure(command: list[str]) -> Row:
             passes = middle
         else:
             fails = middle
-    return Row((first.peak_memory_bytes or 0) // MI, advised, passes, succeeds)
+    return Row(round(plain.peak_memory_bytes / MI), advised, passes, succeeds)
 
 
 def _run(job: jobctl.Job, command: list[str], timeout: float | None = None) -> jobctl.RunResult:
@@ -121,11 +124,9 @@ def _run(job: jobctl.Job, command: list[str], timeout: float | None = None) -> j
 
 if __name__ == "__main__":
     rows = measure(sys.argv[1:])
-    print("| Workload | Kernel's peak | Advised limit | Smallest that works | Ratio | Second run |")
-    print("|---|---|---|---|---|---|")
+    print("| Workload | Smallest that works | The result's peak | Advised limit | Under that |")
+    print("|---|---|---|---|---|")
     for name, row in rows.items():
-        print(
-            f"| {name} | {row.peak}Mi | {row.advised}Mi | {row.smallest}Mi "
-            f"| {row.advised / row.smallest:.2f} | {'succeeds' if row.succeeds else 'FAILS'} |"
-        )
+        outcome = "succeeds" if row.succeeds else "FAILS"
+        print(f"| {name} | {row.smallest}Mi | {row.peak}Mi | {row.advised}Mi | {outcome} |")
     sys.exit(not all(row.succeeds and row.is_close for row in rows.values()))

@@ -19,6 +19,9 @@ AGAINST_PEERS = {
     "watching": ["posix"],
     "quantities": ["native"],
     "starting": ["standin", "native", "guest-v2"],
+    "flooding": ["native"],
+    "queueing": ["native"],
+    "scraping": ["native"],
 }
 OTHERS = {
     "load": ["native"],
@@ -26,6 +29,7 @@ OTHERS = {
     "scheduling": ["native"],
     "overshoot": ["posix"],
     "crowding": ["posix"],
+    "supervising": ["native"],
 }
 SLOW = {"soak": ["native", "standin"], "advice": ["native"]}  # Only when they are named.
 

@@ -8,6 +8,8 @@ from types import FrameType
 from .._values.errors import UnenforcedLimitWarning
 from .steps import in_caller
 
+_PRIVATE = __name__.removesuffix("runtime.reporting")  # A vendored copy has a longer name.
+
 exiting = threading.Event()
 
 
@@ -28,7 +30,7 @@ def warn_unenforced(message: str) -> None:
     def warn() -> None:
         frame: FrameType | None = sys._getframe()
         level = 1
-        while frame and frame.f_globals.get("__name__", "").startswith("jobctl._"):
+        while frame and frame.f_globals.get("__name__", "").startswith(_PRIVATE):
             frame, level = frame.f_back, level + 1
         warnings.warn(message, UnenforcedLimitWarning, stacklevel=level)
 

@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Iterator
 
 from .. import Job
+from .._core import arguments
+from .._core.options import Seconds
 from .._runtime.reporting import report_error
 from .._runtime.steps import shielded, shielded_or_later, start_thread
 from ._block_recorder import BlockRecorder
@@ -25,7 +27,7 @@ _LONGEST_INTERVAL = 86_400
 
 
 @contextlib.contextmanager
-def record(job: Job | None = None, interval: float = 0.1) -> Iterator[Recording]:
+def record(job: Job | None = None, interval: Seconds = 0.1) -> Iterator[Recording]:
     """Record CPU and memory for the length of a ``with`` block.
 
     Args:
@@ -75,15 +77,13 @@ def record(job: Job | None = None, interval: float = 0.1) -> Iterator[Recording]
         warnings.warn(recorder.warning, RuntimeWarning, stacklevel=3)
 
 
-def _checked(interval: float) -> float:
-    if isinstance(interval, bool) or not hasattr(interval, "__float__"):
-        raise TypeError(f"interval must be a number of seconds, not {interval!r}")
-    if not _LEAST_INTERVAL <= float(interval) <= _LONGEST_INTERVAL:
+def _checked(interval: Seconds) -> float:
+    if not _LEAST_INTERVAL <= (seconds := arguments.seconds("interval", interval)) <= _LONGEST_INTERVAL:
         raise ValueError(
             f"interval must be from {_LEAST_INTERVAL} to {_LONGEST_INTERVAL} seconds, "
             f"not {interval!r}"
         )
-    return float(interval)
+    return seconds
 
 
 def _is_passing(error: Exception) -> bool:

@@ -106,7 +106,7 @@ def fence_between(path: str, destination: str) -> tuple[str, str] | None:
     while not hierarchy.is_within(destination, unit):
         if not is_users(unit):  # A user's manager has no right to put one up.
             for name, value in settings(unit, *_FENCES).items():
-                if value not in ("", "auto"):
+                if value not in ("", "auto", "~"):  # The last forbids an empty list.
                     return unit, name
         unit = os.path.dirname(unit)
     return None
