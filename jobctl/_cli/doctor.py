@@ -77,9 +77,9 @@ def _surroundings() -> list[tuple[str, str]]:
 
 def _mechanism() -> str:
     try:
-        with Job(best_effort=True) as job:
+        with Job() as job:
             if job.mechanism != "posix":
                 return job.mechanism
     except OSError as error:
         return f"none: {console.explain(error)}"
-    return "posix, with --best-effort only: the kernel enforces nothing"
+    return "posix: the kernel enforces nothing, so a limit needs --best-effort"

@@ -87,7 +87,7 @@ class Supervisor:
         if options.get("parent"):
             options["parent"] = Job.open(options["parent"])
         if options.get("name") is None:
-            with Job(best_effort=True) as trial:
+            with Job() as trial:
                 if trial.mechanism != "posix":
                     options["name"] = f"run-{os.urandom(8).hex()}"
         elif options["name"] in list_jobs():  # The kernel would allow it under another cgroup.

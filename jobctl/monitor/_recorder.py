@@ -78,7 +78,11 @@ def record(job: Job | None = None, interval: Seconds = 0.1) -> Iterator[Recordin
 
 
 def _checked(interval: Seconds) -> float:
-    if not _LEAST_INTERVAL <= (seconds := arguments.seconds("interval", interval)) <= _LONGEST_INTERVAL:
+    if (
+        not _LEAST_INTERVAL
+        <= (seconds := arguments.seconds("interval", interval))
+        <= _LONGEST_INTERVAL
+    ):
         raise ValueError(
             f"interval must be from {_LEAST_INTERVAL} to {_LONGEST_INTERVAL} seconds, "
             f"not {interval!r}"

@@ -174,8 +174,8 @@ class Walker:
         return process
 
     def _remove(self, process: Process) -> None:
-        for holder in self, *process.tree.lineage:
-            holder.members.pop(process.pid, None)  # A fork may have copied this half done.
+        for members in self.members, *(tree.members for tree in process.tree.lineage):
+            members.pop(process.pid, None)  # A fork may have copied this half done.
 
     def release(self, tree: Tree) -> None:
         """Its own members pass to the tree around it, if there is one."""
