@@ -78,11 +78,8 @@ def record(job: Job | None = None, interval: Seconds = 0.1) -> Iterator[Recordin
 
 
 def _checked(interval: Seconds) -> float:
-    if (
-        not _LEAST_INTERVAL
-        <= (seconds := arguments.seconds("interval", interval))
-        <= _LONGEST_INTERVAL
-    ):
+    seconds = arguments.seconds("interval", interval)
+    if not _LEAST_INTERVAL <= seconds <= _LONGEST_INTERVAL:
         raise ValueError(
             f"interval must be from {_LEAST_INTERVAL} to {_LONGEST_INTERVAL} seconds, "
             f"not {interval!r}"
