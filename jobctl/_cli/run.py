@@ -77,6 +77,13 @@ def supervise(
     was_ended = result.reason == "killed" and not relay.chose_its_exit(result)
     if was_ended and (number := relay.fatal_signal(result)):
         raise signals.Signalled(number)
+    if (
+        result.truncated
+        and result.reason == "exited"
+        and not (result.returncode or result.leftovers)
+    ):
+        console.say("some of the command's output could not be passed on")
+        return FAILURE
     return _LIMIT_CODES.get(result.reason, console.shell_code(result.returncode))
 
 

@@ -101,12 +101,14 @@ class Supervisor:
         self._made.append(self._path(RUN))
         summary.save(self._path(RUN), json.dumps({**record, "pid": os.getpid()}) + "\n")
         with contextlib.ExitStack() as stack:
-            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL}
+            options: dict[str, Any] = {"stdin": subprocess.DEVNULL}
             for name in "stdout", "stderr":
-                streams[name] = stack.enter_context(open(self._path(name), "xb"))
+                options[name] = stack.enter_context(open(self._path(name), "xb"))
                 self._made.insert(0, self._path(name))
-            run = Run(self._args, **streams, **self._for_run, **for_relay)
-            run.on_start = lambda: self._note_start(job, streams["stderr"].fileno())
+            if sys.platform != "win32":  # Or a script's `kill 0` would reach its supervisor.
+                options["process_group"] = 0
+            run = Run(self._args, **options, **self._for_run, **for_relay)
+            run.on_start = lambda: self._note_start(job, options["stderr"].fileno())
             result = shielded(lambda: job._execute(run))
         result.unenforced |= {"detach"} if self._tie else set()
         return result

@@ -76,7 +76,8 @@ class DetachedRun:
 
     def done(self) -> bool:
         """Whether it has ended, or has been lost."""
-        return os.path.exists(self._path(RESULT)) or not self._is_supervised()
+        with open(self._path(CONTROL), "rb", buffering=0) as control:
+            return outliving.try_lock(control.fileno(), to_keep=False)
 
     def result(self, timeout: Seconds | None = None) -> RunResult:
         """Wait for its ``RunResult``. The output is in the folder's ``stdout`` and ``stderr``.
@@ -116,17 +117,11 @@ class DetachedRun:
             except ValueError as error:
                 raise ValueError(f"{file.name} is damaged: {error}") from None
 
-    def _is_supervised(self) -> bool:
-        with open(self._path(CONTROL), "rb", buffering=0) as control:
-            return not outliving.try_lock(control.fileno(), to_keep=False)
-
     def _pauses(self, timeout: Seconds | None) -> Iterator[float]:
         """Until the supervisor has gone, since on Windows its folder cannot be deleted before."""
         deadline, pause = time.monotonic() + arguments.seconds("timeout", timeout), 0.001
-        while self._is_supervised():
+        while not self.done():
             if (left := deadline - time.monotonic()) <= 0:
-                if self.done():
-                    return
                 raise TimeoutError(errno.ETIMEDOUT, "the run has not ended yet", self._folder)
             yield min(pause := min(2 * pause, _LONGEST_PAUSE), left)
 

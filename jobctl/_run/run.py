@@ -62,20 +62,18 @@ class Linger:
 
     def __init__(self, seconds: float, cpu_used: Callable[[], float]) -> None:
         self._seconds, self._cpu_used = seconds, cpu_used
-        self._began = self._last_work = time.monotonic()
-        self._cpu: float | None = None
+        self._began, self._last_work = time.monotonic(), -math.inf
+        self._cpu = -math.inf
 
     def goes_on(self, holds_output: bool, last_heard: float) -> bool:
         now = time.monotonic()
         if holds_output:
-            cpu = self._cpu_used()
-            if self._cpu is None or cpu - self._cpu >= _LEAST_WORK_SECONDS:
+            if (cpu := self._cpu_used()) - self._cpu >= _LEAST_WORK_SECONDS:
                 self._cpu, self._last_work = cpu, now
-            rest = now - max(self._last_work, last_heard)
-            is_at_work = rest < max(self._seconds, _LEAST_LOOK_SECONDS)
-            if is_at_work and now < self._began + _MOST_WORK_SECONDS:
-                return True
-        return now < self._began + self._seconds
+            self._last_work = max(self._last_work, last_heard)
+        # Also once the streams have closed, since a process closes them before it has gone.
+        is_at_work = now < self._last_work + max(self._seconds, _LEAST_LOOK_SECONDS)
+        return now < self._began + max(self._seconds, _MOST_WORK_SECONDS * is_at_work)
 
 
 class Run:

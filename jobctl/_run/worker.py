@@ -260,7 +260,8 @@ def out_of_reach_of_ctrl_c(options: dict[str, Any]) -> dict[str, Any]:
     if sys.platform == "win32":
         flags = options.get("creationflags", 0) | subprocess.CREATE_NEW_PROCESS_GROUP
         return {**options, "creationflags": flags}
-    if options.get("start_new_session") or options.get("process_group") is not None:
+    has_a_session = options.get("start_new_session") or options.get("pty")
+    if has_a_session or options.get("process_group") is not None:
         return options
     # Another group of the same session would be stopped if it read from the terminal.
     if options.get("stdin") is None and os.isatty(0):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from ctypes import byref, c_char, c_uint64
 
 Figures = dict[str, int]
@@ -39,7 +40,7 @@ _COUNTS = {
 class Layout:
     """Which of a sample's numbers a kernel has filled, and their units in nanoseconds."""
 
-    __slots__ = ("counts", "filled", "throttled_unit", "tick", "unit")
+    __slots__ = ("counts", "filled", "per_second", "throttled_unit", "tick", "unit")
 
     def __init__(
         self,
@@ -51,6 +52,7 @@ class Layout:
     ) -> None:
         self.filled, self.counts = frozenset(filled), counts
         self.unit, self.throttled_unit = unit, throttled_unit
+        self.per_second = 1e9 / unit if unit else math.inf
         self.tick = tick  # If it is set, USER holds the total, of which SYSTEM_TICKS are a part.
 
 
@@ -76,9 +78,9 @@ class Accounting:
     )
 
     def __init__(self, *, memory: bool = False) -> None:
-        numbers, text = _Numbers(), _Text()
-        raw = memoryview(numbers).cast("B")
-        self._numbers, self._halves = raw.cast("Q"), raw.cast("I")
+        self._numbers = array("Q", bytes(_Numbers()))  # Quicker to index than ctypes' own.
+        self._halves = memoryview(self._numbers).cast("B").cast("I")
+        numbers, text = _Numbers.from_buffer(self._numbers), _Text()
         self._pointers = [byref(numbers, 8 * index) for index in range(len(numbers))]
         self._start = self._pointers[0]
         self._text, self._text_pointer = memoryview(text).cast("B"), byref(text)
@@ -109,7 +111,7 @@ class Accounting:
     def cpu_seconds(self) -> float:
         """User and system time together."""
         numbers = self._numbers
-        return (numbers[0] + numbers[1]) * self._layout.unit / 1e9
+        return (numbers[0] + numbers[1]) / self._layout.per_second
 
     @property
     def user_ns(self) -> int:
@@ -130,13 +132,13 @@ class Accounting:
     def user_seconds(self) -> float:
         """Seconds spent in user mode."""
         layout = self._layout
-        return (self.user_ns if layout.tick else self._numbers[0] * layout.unit) / 1e9
+        return self.user_ns / 1e9 if layout.tick else self._numbers[0] / layout.per_second
 
     @property
     def system_seconds(self) -> float:
         """Seconds spent in the kernel."""
         layout = self._layout
-        return (self.system_ns if layout.tick else self._numbers[1] * layout.unit) / 1e9
+        return self.system_ns / 1e9 if layout.tick else self._numbers[1] / layout.per_second
 
     @property
     def active_processes(self) -> int | None:

@@ -60,15 +60,20 @@ class _Parser(argparse.ArgumentParser):
 def _run(shell: Any, line: str, cell: str) -> object:
     __tracebackhide__ = True
     parser = _Parser(add_help=False)
-    parser.add_argument("--memory", type=_size)
+    parser.add_argument("--memory")
     parser.add_argument("--cpu", type=Quantity)
     parser.add_argument("--plot", action="store_true")
-    options = parser.parse_args(shlex.split(line, comments=True))
+    try:
+        options = parser.parse_args(shlex.split(line, comments=True))
+        arguments.nanocores(options.cpu)
+        memory = arguments.memory_bytes(options.memory)
+    except ValueError as error:
+        parser.error(str(error).rstrip("."))
     if shell.should_run_async(cell, transformed_cell=shell.transform_cell(cell)):
         parser.error("the cell uses `await`. Put its code in `with jobctl.monitor.record():`")
     statements, last = _compile(shell, cell)
     held = memory_now()
-    if options.memory and held and held >= options.memory:
+    if memory and held and held >= memory:
         parser.error(f"--memory is for the whole kernel, which already holds {held / MI:.0f}Mi")
     figures = _Line(held)
     try:
@@ -77,11 +82,10 @@ def _run(shell: Any, line: str, cell: str) -> object:
             with contextlib.ExitStack() as limits:
                 if options.cpu is not None:
                     _enforce(limits, "--cpu", _in_own_job("cpu", options.cpu))
-                if options.memory:
-                    _enforce(limits, "--memory", _refusing_memory(options.memory, held or 0))
+                if memory:
+                    _enforce(limits, "--memory", _refusing_memory(memory, held or 0))
                 exec(statements, shell.user_global_ns, shell.user_ns)
-                value = eval(last, shell.user_global_ns, shell.user_ns)
-            return None if cell.rstrip().endswith(";") else value
+                return eval(last, shell.user_global_ns, shell.user_ns)
     finally:
         figures.end(plot=options.plot)
 
@@ -96,16 +100,12 @@ def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
     count = getattr(shell.displayhook.exec_result, "execution_count", None)
     name = shell.compile.cache(source, count or shell.execution_count)  # For tracebacks' lines.
     tree = shell.transform_ast(shell.compile.ast_parse(source, name))
-    has_value = tree.body and isinstance(tree.body[-1], ast.Expr)
-    last = ast.Expression(tree.body.pop().value) if has_value else "None"
+    last: Any = "None"
+    if tree.body and isinstance(final := tree.body[-1], ast.Expr):
+        rest = source.encode().splitlines()[(final.end_lineno or 1) - 1][final.end_col_offset :]
+        if not rest.lstrip().startswith(b";"):  # That hides the value.
+            last = ast.Expression(tree.body.pop().value)
     return shell.compile(tree, name, "exec"), shell.compile(last, name, "eval")
-
-
-def _size(text: str) -> int | None:
-    try:
-        return arguments.memory_bytes(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
 
 
 def _enforce(stack: contextlib.ExitStack, flag: str, limit: Any) -> None:

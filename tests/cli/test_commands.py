@@ -68,3 +68,10 @@ def test_a_quoted_pipeline_gets_a_hint():
     hint = 'cmd /c "..."' if WINDOWS else "sh -c 'ls | wc -l'"
     assert done.stderr.endswith(f"A command line needs a shell: -- {hint}\n")
     assert "shell" not in jobctl("run", "--", "no-such-program", "a b").stderr
+
+
+@needs("linux")
+def test_output_that_could_not_be_passed_on_is_a_failure():
+    line = 'exec "$0" -m jobctl run --idle-timeout 1m -- echo lost >/dev/full'
+    done = subprocess.run(["sh", "-c", line, sys.executable], capture_output=True, text=True)
+    assert (done.returncode, "could not be passed on" in done.stderr) == (125, True)

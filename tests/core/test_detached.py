@@ -282,3 +282,19 @@ def test_a_damaged_result_is_named(tmp_path):
     (folder / "result.json").write_text("{")
     with pytest.raises(ValueError, match=r"result\.json is damaged"):
         DetachedRun(folder).result()
+
+
+@needs("jobs", "not windows")
+@pytest.mark.parametrize(("name", "reason"), [("KILL", "killed"), ("STOP", "timeout")])
+def test_a_command_that_signals_its_group_does_not_reach_its_supervisor(folder, name, reason):
+    run = jobctl.start(["sh", "-c", f"kill -{name} 0"], folder, timeout=2)
+    assert run.result(PATIENCE).reason == reason
+
+
+@needs("jobs")
+def test_a_stray_result_file_does_not_end_a_run(folder):
+    run = jobctl.start(SLEEP, folder)
+    (folder / "result.json").write_text("{}")
+    assert not run.done()
+    run.kill()
+    assert run.result().reason == "killed"

@@ -153,9 +153,10 @@ def test_the_magic_keeps_values_errors_and_limits_and_an_interrupt_ends_only_the
     assert shown["text/plain"] == "42" and "Memory (Mi)" in shown["image/svg+xml"]
     printed, _, error = kernel.run("%%jobctl\n1 / 0")
     assert re.fullmatch(FIGURES, printed) and error == "ZeroDivisionError"
-    assert not kernel.run("%%jobctl\nkept;")[1]
+    assert not kernel.run("%%jobctl\nkept;  # quiet")[1]
     assert kernel.run("%%jobctl\nawait jobctl.call_async(abs, 1)")[2] == "UsageError"
-    assert kernel.run("%%jobctl --cpu lots\nkept = 0")[2] == "UsageError"
+    for flags in "--cpu lots", "--cpu 0", "--memory '1Gi":
+        assert kernel.run(f"%%jobctl {flags}\nkept = 0")[2] == "UsageError"
 
     def interrupt(text):
         if re.fullmatch(r"\d+\n", text):

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -228,3 +229,23 @@ def test_the_sampler_has_left_the_callers_job_when_the_block_ends():
             job.close()
     """
     assert set(script(code).split()) == {"1"}
+
+
+@needs("windows")
+def test_a_slow_listing_of_processes_is_not_repeated_at_every_reading(monkeypatch):
+    from jobctl._kernel.probe import windows
+
+    clock, listings = [0.0], []
+
+    def list_slowly():
+        listings.append(clock[0])
+        clock[0] += 0.05
+        return {}
+
+    monkeypatch.setattr(windows, "_parents", list_slowly)
+    monkeypatch.setattr(windows, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    tree = windows.ProcessTree(os.getpid())
+    for _ in range(100):
+        assert tree.read().processes == 1
+        clock[0] += 0.02
+    assert 2 <= len(listings) <= 5

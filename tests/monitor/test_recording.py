@@ -34,7 +34,7 @@ def limit_lines(recording):
 
 
 def test_the_public_names():
-    assert monitor.__all__ == ["Recording", "record", "statistics", "statistics_app"]
+    assert monitor.__all__ == ["Recording", "metrics_app", "record", "statistics", "statistics_app"]
 
 
 @pytest.fixture(scope="module")

@@ -301,6 +301,10 @@ class WatchedJob(FollowedJob):
 
     def peak_bytes(self) -> int | None:
         locked(watch.settle_exits)
+        if (
+            self._tree.members and not self._run_peak
+        ):  # A warm worker's call, too brief for a check.
+            self.query_memory()
         return self._run_peak or None
 
     def query_memory(self) -> MemoryUsage:
