@@ -9,7 +9,7 @@ from pathlib import Path
 import jobctl
 
 PACKAGE = Path(jobctl.__file__).parent
-_UPPER_LAYERS = tuple(str(PACKAGE / layer) for layer in ("monitor", "scheduler"))
+_LAYERS = tuple(str(PACKAGE / layer) for layer in ("_runtime", "monitor", "scheduler"))
 _CORE = str(PACKAGE)
 
 
@@ -22,10 +22,10 @@ def ring():
 
 
 def _is_under_test(frame):
-    """Whether the nearest frame of jobctl's is in the monitor or the scheduler."""
+    """Whether the nearest frame of jobctl's is in the runtime, the monitor or the scheduler."""
     while frame and not frame.f_code.co_filename.startswith(_CORE):
         frame = frame.f_back
-    return frame and frame.f_code.co_filename.startswith(_UPPER_LAYERS)
+    return frame and frame.f_code.co_filename.startswith(_LAYERS)
 
 
 class Handler:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import os
 import warnings
 from collections.abc import Callable
@@ -27,10 +28,14 @@ _LIMIT_CODES = {"oom": 137, "timeout": 124, "cpu_timeout": 124, "idle_timeout": 
 
 
 def main(argv: list[str]) -> int:
-    options = _parse(argv)
-    for path in filter(None, (options.report, options.plot)):
-        if os.path.isfile(path):  # However this run ends, an earlier one must not speak for it.
-            os.truncate(path, 0)
+    try:
+        options = _parse(argv)
+    except SystemExit as error:  # Before a `--`, the report is surely ours and not the command's.
+        own = argv[: argv.index("--")] if error.code and "--" in argv else []
+        _empty(*(path for flag, path in itertools.pairwise(own) if flag == "--report"))
+        _empty(*(word.partition("=")[2] for word in own if word.startswith("--report=")))
+        raise
+    _empty(options.report, options.plot)
     block = _load_block(options)
 
     def run(job: Job, for_relay: dict[str, Any]) -> RunResult:
@@ -56,6 +61,13 @@ def main(argv: list[str]) -> int:
     return supervise(options, lambda: _make_job(options, block.resources if block else None), run)
 
 
+def _empty(*paths: str | None) -> None:
+    """However this run ends, an earlier one must not speak for it."""
+    for path in paths:
+        if path and os.path.isfile(path) and os.access(path, os.W_OK):
+            os.truncate(path, 0)
+
+
 def supervise(
     options: argparse.Namespace,
     make_job: Callable[[], Job],
@@ -77,14 +89,11 @@ def supervise(
     was_ended = result.reason == "killed" and not relay.chose_its_exit(result)
     if was_ended and (number := relay.fatal_signal(result)):
         raise signals.Signalled(number)
-    if (
-        result.truncated
-        and result.reason == "exited"
-        and not (result.returncode or result.leftovers)
-    ):
+    code = _LIMIT_CODES.get(result.reason, console.shell_code(result.returncode))
+    if result.truncated and not (code or result.leftovers):
         console.say("some of the command's output could not be passed on")
         return FAILURE
-    return _LIMIT_CODES.get(result.reason, console.shell_code(result.returncode))
+    return code
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -62,8 +62,11 @@ class Bell:
 
     def ring(self) -> None:
         if self._silent.locked():
-            with contextlib.suppress(RuntimeError):  # Another thread has just rung it.
+            try:
                 self._silent.release()
+            except RuntimeError as error:  # Another thread has just rung it, or it is a handler's.
+                if _depth(error) > 1:
+                    raise
 
     def wait(self, timeout: float = _WAIT_SLICE) -> None:
         """May return early."""

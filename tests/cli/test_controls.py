@@ -46,7 +46,7 @@ def test_the_version_is_the_projects():
 @pytest.mark.parametrize(
     "option",
     [
-        *(f"--grace={text}" for text in ("-1", "nan", "inf", "5s")),
+        *(f"--grace={text}" for text in ("-1", "nan", "inf", "5x")),
         *(f"--affinity={text}" for text in ("", "3-1", "0,", "-1", "0-99999", "a", "none")),
         *(f"--priority={text}" for text in ("high", "19")),
     ],

@@ -80,3 +80,12 @@ def test_a_report_that_does_not_fit_leaves_no_part_of_itself(tmp_path, exists):
     result = jobctl("run", "--report", report, "--", "true", "x" * 30_000, preexec_fn=limit_files)
     assert (result.returncode, str(report) in result.stderr) == (125, True)
     assert [file.read_text() for file in tmp_path.iterdir()] == [""] * exists
+
+
+@pytest.mark.parametrize("flag", [["--report", "r.json"], ["--report=r.json"]])
+def test_a_mistake_in_the_options_empties_the_report_and_no_file_of_the_commands(tmp_path, flag):
+    for name in "r.json", "its.json":
+        (tmp_path / name).write_text("{}")
+    command = ["--", "tool", "--report", "its.json"]
+    assert jobctl("run", "--memory", "banana", *flag, *command, cwd=tmp_path).returncode == 125
+    assert [(tmp_path / name).read_text() for name in ("r.json", "its.json")] == ["", "{}"]

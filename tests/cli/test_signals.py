@@ -47,7 +47,7 @@ def test_a_command_that_handles_the_signal_tidies_up_and_gives_the_exit_code():
         process.terminate()
         assert process.wait() == 3
         assert process.stdout.read() == "tidied\n"
-        assert "jobctl: exited with code 3" in process.stderr.read()
+        assert "jobctl: killed with code 3" in process.stderr.read()
 
 
 @needs("linux", "primary")

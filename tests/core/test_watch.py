@@ -1,6 +1,9 @@
 """With no cgroup on Linux: never a wrong kill, and never a lost member."""
 
+import errno
+import mmap
 import multiprocessing
+import os
 import subprocess
 import textwrap
 import time
@@ -194,3 +197,44 @@ def test_cpu_time_is_counted_once_whoever_goes_first(line):
         result = jobctl.run(["sh", "-c", line, "sh", *python(BURN)], parent=outer, linger=30)
         assert 0.39 < result.cpu_seconds < 0.55
         assert outer.query_accounting().cpu_seconds == pytest.approx(result.cpu_seconds, abs=0.01)
+
+
+@pytest.mark.parametrize("rights", ["mmap.PROT_READ", "mmap.PROT_READ | mmap.PROT_WRITE"])
+def test_shared_memory_that_the_owner_made_is_not_the_commands(rights):
+    code = f"""
+        for _ in range(9): b"x" * (33 << 20)  # Page faults enough to have made it all.
+        pages = mmap.mmap(int(sys.argv[1]), 0, prot={rights})
+        pages[::4096], time.sleep(0.5)
+    """
+    with open(os.memfd_create("data"), "wb") as file:
+        file.write(bytes(120 * MI))
+        command = holding(0, code, file.fileno())
+        result = jobctl.run(command, memory="70Mi", pass_fds=[file.fileno()])
+    assert (result.reason, result.returncode) == ("exited", 0)
+
+
+def test_the_owners_shared_memory_does_not_excuse_the_commands():
+    command = holding(0, f"{PASSES['it is shared memory']}; time.sleep(600)")
+    with mmap.mmap(-1, 120 * MI) as pages:
+        pages[::4096] = bytes(120 << 8)
+        assert jobctl.run(command, memory="70Mi", timeout=30).reason == "oom"
+
+
+def test_a_process_that_does_not_fit_is_refused_and_costs_no_member(outsider):
+    large = outsider(holder(99), stdout=subprocess.PIPE)
+    large.stdout.readline()
+    with jobctl.Job(memory="50Mi") as job:
+        member = job.popen(["sleep", "600"])
+        with pytest.raises(OSError) as caught:
+            job.assign(large)
+        assert (caught.value.errno, job.pids(), large.poll()) == (errno.EBUSY, [member.pid], None)
+    member.wait()
+
+
+def test_the_peak_of_a_brief_child_is_known_from_the_command_that_waited_for_it():
+    code = """
+        import jobctl
+        line = "sleep 0.5; dd if=/dev/zero of=/dev/null bs=60M count=1 status=none; sleep 0.3"
+        print(jobctl.run(line, shell=True).peak_memory_bytes >> 20)
+    """
+    assert 55 <= int(script(code)) <= 66

@@ -47,7 +47,7 @@ def check_that_it_recovers(root, port, start, on_oom=lambda name: None):
         hog = gated(root / "never", "", "")
     tasks = {
         "1-ends": {
-            "args": gated(down, "echo oops >&2; exit 3", "sys.stderr.write('oops'); exit(3)")
+            "args": gated(down, "echo oops >&2; exit 3", "sys.stderr.write('oops'); sys.exit(3)")
         },
         "2-survives": {"args": gated(back, "", ""), **limit},
         "3-oom": {"args": hog if limit else gated(down, "", ""), **limit},

@@ -207,7 +207,7 @@ def test_cgroups_that_lack_a_real_kernels_files_are_unsupported(monkeypatch):
 
     monkeypatch.setattr(os, "open", imitation)
     with pytest.raises(jobctl.UnsupportedError, match="gVisor"):
-        jobctl.Job()
+        jobctl.Job(memory="64Mi")
 
 
 @needs("enforcement")

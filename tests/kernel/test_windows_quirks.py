@@ -219,7 +219,8 @@ def test_a_launcher_is_known_by_its_path(outsider, tmp_path, path, is_launcher):
     (program := tmp_path / path).parent.mkdir(parents=True)
     shutil.copy(os.environ["COMSPEC"], program)
     launcher = outsider([program, "/c", os.environ["COMSPEC"]], stdin=PIPE, stdout=PIPE)
-    (child,) = until(psutil.Process(launcher.pid).children)
+    launcher.stdout.read(1)  # The child's prompt.
+    (child,) = psutil.Process(launcher.pid).children()
     assert (processes.launched_by(launcher.pid) == [child.pid]) == is_launcher
 
 

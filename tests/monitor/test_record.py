@@ -278,7 +278,7 @@ def test_heavy_throttling_is_answered_with_more():
 def test_cache_is_not_need(disk_file, limit):
     with Job(memory=limit) as job, monitor.record(job) as recording:
         result = job.run(write(disk_file, 40), check=True)
-    assert result.peak_memory_bytes > 30 * MI
+        assert job.query_memory().peak_bytes > 30 * MI > result.peak_memory_bytes
     assert advised_limit(recording) <= 24
 
 

@@ -177,5 +177,7 @@ def test_a_command_gets_threads_for_its_cores_and_not_the_nannys_one(client):
 @on_a_cluster
 def test_it_takes_the_options_for_output_timedeltas_and_max_pids(client):
     check_newer_options(lambda code, **options: submit(client, python(code), **options))
-    refused = submit(client, ["sh", "-c", "true & wait"], max_pids=1, capture_output=True)
+    refused = submit(
+        client, python("import os; os.system('exit')"), max_pids=1, capture_output=True
+    )
     assert refused.result(PATIENCE).pid_limit_events

@@ -9,11 +9,11 @@ import sys
 
 assert sys.platform == "linux"
 
-from ..common import descendants, format_bytes, job_is_full, no_such_process
+from ..common import job_is_full, no_such_process
 from ..unix import procfs, threads
 from . import delegation, hierarchy, liveness, systemd
 from .directory import PREFIX, Cgroup, if_present, move_into
-from .limits import CgroupControls, private_bytes
+from .limits import CgroupControls
 
 
 def add_new(tree: CgroupControls, pid: int) -> None:
@@ -46,21 +46,7 @@ def _thread_count(group: Cgroup) -> int:
 def assign(tree: CgroupControls, pid: int, children: bool) -> list[OSError]:
     # The parent first: whatever it starts from then on is born inside.
     _add(tree, pid)
-    refusals: list[OSError] = []
-    tried = {pid}
-    moved = children
-    while moved:
-        moved = False
-        for child in descendants(pid, procfs.parents()):
-            if child not in tried:
-                tried.add(child)
-                try:
-                    moved |= _add(tree, child)
-                except ProcessLookupError:
-                    pass
-                except OSError as error:
-                    refusals.append(error)
-    return refusals
+    return procfs.move_descendants(pid, lambda child: _add(tree, child)) if children else []
 
 
 def _add(tree: CgroupControls, pid: int) -> bool:
@@ -145,12 +131,7 @@ def _check_memory_fits(tree: CgroupControls, pid: int, origins: dict[str, str]) 
     """The kernel would take any process, and leave what it holds outside the limit."""
     limits = tree.limits_on(tree.member_dirs(), "memory")
     new = [limits[path] for path in limits.keys() - tree.limits_on(origins, "memory").keys()]
-    if new and private_bytes(pid) > min(new):
-        raise OSError(
-            errno.EBUSY,
-            f"cannot assign process {pid}: it holds more than the memory limit of "
-            f"{format_bytes(min(new))}",
-        )
+    procfs.check_fits(pid, new)
 
 
 def _check_owners(tree: CgroupControls, pid: int, origins: dict[str, str]) -> None:

@@ -7,7 +7,6 @@ import contextlib
 import errno
 import math
 import os
-import re
 import signal
 import sys
 import time
@@ -150,7 +149,7 @@ class CgroupControls(CpuSharing):
         if size and whole_pages(size) < (before or math.inf):
             # Until its exec, a child may be using its parent's memory, and would show all of it.
             counted = (pid for pid in members if pid == os.getpid() or procfs.has_called_exec(pid))
-            if sum(map(private_bytes, counted)) > size:
+            if sum(map(procfs.private_bytes, counted)) > size:
                 raise memory_is_held(size)
         self._write_memory_limit(size)
         if (before is None) != (size is None):
@@ -295,21 +294,6 @@ def quota_us(nanocores: int) -> int:
 
 def whole_pages(size: int) -> int:
     return size - size % PAGE
-
-
-def private_bytes(pid: int) -> int:
-    """What a process holds alone and cannot drop, or 0 if that cannot be read.
-
-    The kernel leaves memory charged to the group in which it was first touched. So a job's own
-    figures lack what a member held before it joined. Pages that a fork shares are left out: a new
-    worker is not as large as its parent.
-    """
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-        text = files.read(f"/proc/{pid}/smaps_rollup", is_list=False)
-        sizes = {name: int(size) << 10 for name, size in re.findall(r"(\w+): +(\d+) kB", text)}
-        # Private pages may be a file's, and anonymous ones may be shared.
-        return min(sizes.get("Private_Dirty", 0), sizes.get("Anonymous", 0))
-    return 0
 
 
 def _holds_the_caller(group: Cgroup) -> bool:

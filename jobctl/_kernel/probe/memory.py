@@ -6,6 +6,7 @@ Adding up its processes' sizes would count some pages many times:
 - Forks share pages. The kernel will divide those among them, but slowly, and only for a reader who
   may trace them. Failing that, all that is surely a fork's own is what it has grown by.
 - A fork of an outsider, such as a pool's worker, maps pages that are no part of the tree's need.
+- Shared memory may be the owner's.
 - Processes are read one by one, so a page that passes from one to another shows in both.
 """
 
@@ -21,6 +22,7 @@ from .walker import PAGE, Process, Stat, Tree, Walker
 
 _REST = 50  # After having pages divided, wait this many times as long as that took.
 _FEW_FAULTS = 64  # More than a child of vfork makes, and fewer than a fork that does anything.
+_FEW_BYTES = 1 << 20  # Of shared memory, which is not worth a look at whose it is.
 _STATUS = "RssAnon", "VmSwap", "RssShmem", "RssFile", "VmHWM"
 _ROLLUP = "Pss_Anon", "SwapPss", "Pss_Shmem", "Private_Dirty"
 
@@ -40,6 +42,17 @@ def _anonymous_in(smaps: str) -> int:
         elif words[0] == "Rss:" and is_anonymous:
             total += int(words[1]) << 10
     return total
+
+
+def _shared_maps(maps: str) -> list[tuple[int, str, str, str]]:
+    """The size, rights, inode and path of each."""
+    found = []
+    for line in filter(None, maps.split("\n")):
+        span, rights, _, _, inode, *path = line.split(None, 5)
+        if rights.endswith("s"):
+            start, end = span.split("-")
+            found.append((int(end, 16) - int(start, 16), rights, inode, "".join(path)))
+    return found
 
 
 def _allocated(rise: int, faults: int) -> int:
@@ -123,8 +136,6 @@ class Scales:
             sum(min(each.shared_part, each.shared) for each in holdings),
             max((each.shared for each in holdings), default=0),
         )
-        if shared and self.root not in self._tree.members:  # It may be the owner's.
-            shared -= min(sizes(self._read(f"{self.root}/status"), ("RssShmem",))[0], shared)
         self.swap = min(sum(each.swap for each in holdings), private)
         self.file = max((each.file for each in holdings), default=0)  # Mostly the same files.
         self.shared, self.required = shared, private + shared
@@ -183,7 +194,24 @@ class Scales:
             anonymous = _anonymous_in(self._read(f"{each.folder}/smaps"))
         # It took a fault for each shared page that it made. Others' come many to a fault.
         made = min(shared, each.process.stat.faults * PAGE)
+        if made and self.root not in self._tree.members:
+            made = max(min(made, self._own_part(each, shared)), 0) if made > _FEW_BYTES else 0
         return [anonymous + swap, swap, made, file + shared - made, record]
+
+    def _own_part(self, each: _Holding, shared: int) -> int:
+        """Of its shared memory: not what it maps only to read, nor what the owner has too."""
+        if not each.process.stat.stack:  # Then its maps are hidden as well.
+            return shared - sizes(self._read(f"{self.root}/status"), ("RssShmem",))[0]
+        owners = {inode for _, _, inode, _ in _shared_maps(self._read(f"{self.root}/maps"))}
+        try:
+            for number in os.listdir(folder := f"/proc/{self.root}/fd"):
+                if os.path.lexists(link := f"{folder}/{number}"):  # The listing's own has gone.
+                    owners.add(os.readlink(link))
+        except OSError:  # Its files are changing. The next weighing will tell.
+            return 0
+        rows = _shared_maps(self._read(f"{each.folder}/maps"))
+        own = sum(size for size, rights, *names in rows if "w" in rights and not owners & {*names})
+        return min(own, shared - (sum(row[0] for row in rows) - own))
 
     def _update(self, each: _Holding, is_fork: bool) -> bool:
         """False if it shows no memory, as one does that is exiting."""
@@ -233,12 +261,13 @@ class Scales:
             each.copied = min(alone - each.shared - each.file, each.faults * PAGE)
         self._next_division = time.monotonic() + _REST * (time.thread_time() - began)
 
-    def last_peak(self, record: int, faults: int) -> int:
-        """What one process surely held after the last weighing, from ``wait4``'s figures."""
+    def last_peak(self, record: int, faults: int) -> tuple[int, int]:
+        """What one process held unseen, surely and probably, from ``wait4``'s figures."""
         if record <= self._record:
-            return 0
-        more = _allocated(record - self._record, faults - self._most_faults)
-        return min(self._most_private + more, record - self._most_file)
+            return 0, 0
+        rise, most = record - self._record, record - self._most_file
+        more = _allocated(rise, faults - self._most_faults), _allocated(rise, faults)
+        return min(self._most_private + more[0], most), min(self._most_private + more[1], most)
 
     def touched(self, faults: int) -> int:
         """The same for a command that has had no time to free memory, and to fault again."""

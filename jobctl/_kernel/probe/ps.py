@@ -5,20 +5,7 @@ import subprocess
 
 from .reading import Reading
 
-_COMMAND = [
-    "/bin/ps",
-    "-A",
-    "-o",
-    "pid=",
-    "-o",
-    "ppid=",
-    "-o",
-    "rss=",
-    "-o",
-    "time=",
-    "-o",
-    "stat=",
-]
+_COMMAND = ["/bin/ps", "-A", *(f"-o{name}=" for name in ("pid", "ppid", "rss", "time", "stat"))]
 
 
 def seconds_of(text: str) -> float:

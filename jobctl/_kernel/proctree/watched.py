@@ -20,7 +20,7 @@ from subprocess import Popen
 from typing import Any
 
 from ..._values.records import MemoryUsage, ProcessUsage
-from ..common import attempts, descendants, memory_is_held, unsupported
+from ..common import attempts, memory_is_held, unsupported
 from ..probe.memory import Scales, sizes
 from ..probe.walker import Process, Tree, cpu_clock
 from ..protocol import Group, Report, Settings, Start
@@ -188,23 +188,14 @@ class WatchedJob(FollowedJob):
     def assign(self, pid: int, children: bool) -> list[OSError]:
         procfs.check_alive(pid)
         os.kill(pid, 0)  # One that is not ours to end is refused now.
-        refusals: list[OSError] = []
         with lock():
             if pid == os.getpid():
                 self._callers_limits = self._callers_limits or marks.of_caller()
             self._move(pid)
             self._holds_caller |= pid == os.getpid()
-        tried = {pid}
-        while children:  # Until none was outside, since one may fork just before its turn.
-            found = [each for each in descendants(pid, procfs.parents()) if each not in tried]
-            tried.update(found)
-            children = False
-            for child in found:
-                try:
-                    children |= locked(functools.partial(self._move, child))
-                except OSError as error:
-                    refusals.append(error)
-        return refusals
+        if not children:
+            return []
+        return procfs.move_descendants(pid, lambda child: locked(lambda: self._move(child)))
 
     def _move(self, pid: int) -> bool:
         """It leaves its job, unless that job is counting on it. False if it was here already."""
@@ -219,6 +210,8 @@ class WatchedJob(FollowedJob):
                     whose = "a run" if job._is_running else "a job with a memory limit"
                     reason = f"cannot assign process {pid}: nesting conflict. It belongs to {whose}"
                     raise PermissionError(errno.EPERM, reason)
+        new = set(self.lineage()).difference(origin.lineage() if origin else ())
+        procfs.check_fits(pid, [size for job in new if (size := job.controls.watched_memory)])
         if not self._add(pid, is_new=False).stat.has_called_exec:
             for job in self.lineage():
                 job._scales.weigh()  # To learn how much it has inherited, before it grows.
@@ -265,7 +258,8 @@ class WatchedJob(FollowedJob):
         record, faults = usage.ru_maxrss << 10, usage.ru_minflt + usage.ru_majflt
         # Linux begins a command's record at its parent's, so a smaller one is not its own.
         if record > sizes(procfs.read("self/status"), ("VmHWM",))[0]:
-            self._note_peak(self._scales.last_peak(record, faults))
+            proven, likely = self._scales.last_peak(record, faults)
+            self._note_peak(max(proven, min(likely, self.controls.watched_memory or likely)))
         elif usage.ru_utime + usage.ru_stime < _BRIEF_SECONDS or not self._run_peak:
             # It had no time to reuse memory, so the pages that it touched are what it needed.
             touched = self._scales.touched(faults)
@@ -301,9 +295,7 @@ class WatchedJob(FollowedJob):
 
     def peak_bytes(self) -> int | None:
         locked(watch.settle_exits)
-        if (
-            self._tree.members and not self._run_peak
-        ):  # A warm worker's call, too brief for a check.
+        if self._tree.members and not self._run_peak:  # A worker's call, too brief for a check.
             self.query_memory()
         return self._run_peak or None
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
+import re
 import sys
 
 assert sys.platform != "win32"
 
+from collections.abc import Callable
+
 from ..._values.records import ProcessUsage
-from ..common import no_such_process
+from ..common import descendants, format_bytes, no_such_process
 from ..probe import walker
 from . import files
 
@@ -33,7 +37,7 @@ def fields(path: str) -> dict[str, str]:
 def read(path: str) -> str:
     """A file under /proc. Empty if its process has gone, or is hidden from us."""
     try:
-        return files.read(f"/proc/{path}", is_list=path.endswith("/smaps"))
+        return files.read(f"/proc/{path}", is_list=path.endswith("maps"))
     except (*GONE, PermissionError):
         return ""
 
@@ -68,6 +72,45 @@ def parents() -> dict[int, int]:
         with contextlib.suppress(*GONE, PermissionError):
             found[int(name)] = Stat(name).parent
     return found
+
+
+def move_descendants(pid: int, move: Callable[[int], bool]) -> list[OSError]:
+    """Until ``move`` finds none outside, since one may fork just before its turn."""
+    refusals: list[OSError] = []
+    tried, moved = {pid}, True
+    while moved:
+        moved = False
+        for child in descendants(pid, parents()):
+            if child not in tried:
+                tried.add(child)
+                try:
+                    moved |= move(child)
+                except ProcessLookupError:
+                    pass
+                except OSError as error:
+                    refusals.append(error)
+    return refusals
+
+
+def private_bytes(pid: int) -> int:
+    """What a process holds alone and cannot drop, or 0 if that cannot be read.
+
+    The kernel leaves memory charged to the group in which it was first touched. So a job's own
+    figures lack what a member held before it joined. Pages that a fork shares are left out: a new
+    worker is not as large as its parent.
+    """
+    with contextlib.suppress(*GONE, PermissionError):
+        text = files.read(f"/proc/{pid}/smaps_rollup", is_list=False)
+        sizes = {name: int(size) << 10 for name, size in re.findall(r"(\w+): +(\d+) kB", text)}
+        # Private pages may be a file's, and anonymous ones may be shared.
+        return min(sizes.get("Private_Dirty", 0), sizes.get("Anonymous", 0))
+    return 0
+
+
+def check_fits(pid: int, limits: list[int]) -> None:
+    if limits and private_bytes(pid) > min(limits):
+        reason = f"it holds more than the memory limit of {format_bytes(min(limits))}"
+        raise OSError(errno.EBUSY, f"cannot assign process {pid}: {reason}")
 
 
 def stopped(pids: list[int]) -> list[int]:
