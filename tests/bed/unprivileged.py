@@ -47,7 +47,7 @@ def run(command: Command, *, proc: bool) -> int:
         env |= {"USER": "nobody", "LOGNAME": "nobody"}
         enter = [*NAMESPACES]
         if not proc:
-            (elsewhere := command.scratch / "proc").mkdir()
+            (elsewhere := command.scratch / "proc").mkdir(exist_ok=True)
             env["JOBCTL_TEST_PROC"] = str(elsewhere)
             enter += [*HIDE_PROC, str(elsewhere)]
         enter += [*INIT, *NOBODY, *READ_ALL]

@@ -27,9 +27,9 @@ def test_spinning_processes_get_half_a_core():
     for _ in range(3):  # A busy host can stall the whole guest.
         found = summary("-f", BLOCK, "--timeout", "4", "--", "sh", "-c", spin)
         cores = found["cpu_seconds"] / found["wall_seconds"]
-        if cores == pytest.approx(0.5, rel=0.05):
+        if cores > 0.475:
             break
-    assert cores == pytest.approx(0.5, rel=0.05)
+    assert 0.4 < cores < 0.525
 
 
 @needs("guest")

@@ -12,7 +12,7 @@ import traceback
 import pytest
 
 import jobctl
-from tests.lane import SLOW, needs
+from tests.lane import SLOW, has, needs
 from tests.workloads import (
     PARENT,
     SLEEP,
@@ -31,7 +31,8 @@ FINALIZERS = ("__del__", "Close", "_internal_poll", "_handle_exitstatus")
 # Ours, and those whose locks we lean on.
 SOURCES = (
     os.path.dirname(jobctl.__file__),
-    subprocess.__file__,
+    # A fork is left to Popen, which loses its own pipe if it is interrupted just after making it.
+    *[subprocess.__file__] * (has("linux") or has("windows")),
     threading.__file__,
     queue.__file__,
 )

@@ -75,7 +75,7 @@ def test_the_fixture_blames_just_the_tests_that_leak_and_names_and_ends_what_the
         until(lambda name=name: not psutil.pid_exists(int((tmp_path / name).read_text())))
 
 
-@needs("limits")
+@needs("jobs")
 def test_a_vendored_copy_works_with_no_other_on_the_path(tmp_path):
     shutil.copytree(ROOT / "jobctl", tmp_path / "mytool/_vendor/jobctl")
     program = """if 1:
@@ -83,7 +83,7 @@ def test_a_vendored_copy_works_with_no_other_on_the_path(tmp_path):
         from mytool._vendor import jobctl
         from mytool._vendor.jobctl import monitor, scheduler
         with monitor.record(), jobctl.WorkerPool(1) as pool:
-            result = jobctl.run([sys.executable, "-c", ""], memory="256Mi")
+            result = jobctl.run([sys.executable, "-c", ""], timeout=60)
             values = jobctl.call(abs, -1).value, pool.submit(abs, -2).result()
         print(pickle.loads(pickle.dumps(result)).reason, *values, "jobctl" in sys.modules)
     """

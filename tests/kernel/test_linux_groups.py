@@ -150,7 +150,7 @@ def test_an_unprivileged_user_is_told_why_and_what_would_work():
         jobctl.list_jobs()  # Loads all of it while the files can still be read.
         os.setuid(65534)
         try:
-            jobctl.Job()
+            jobctl.Job(cpu=1)
         except jobctl.UnsupportedError as error:
             print(error)
         print(jobctl.capabilities()["cpu_limit"].available)

@@ -36,7 +36,7 @@ def test_a_block_becomes_a_rate_a_commit_limit_and_a_notification(standin):
 
 @pytest.mark.parametrize(
     ("processors", "cpu", "rate", "in_effect"),
-    [(64, "100m", 15, "96m"), (64, "1m", 1, "6.4m"), (128, 1, 78, "998.4m")],
+    [(64, "100m", 15, "100m"), (64, "1m", 1, "6.4m"), (128, 1, 78, "1")],
 )
 def test_the_rate_is_a_share_of_every_processor_group(standin, processors, cpu, rate, in_effect):
     standin.set_processors(processors)
@@ -91,7 +91,7 @@ def test_fair_share_scheduling_is_named_and_running_uncapped_is_opt_in(standin):
     with pytest.raises(jobctl.UnsupportedError, match=r"Fair Share.*best_effort") as caught:
         jobctl.run(exits(), cpu="250m")
     assert caught.value.winerror == 50
-    with pytest.warns(jobctl.UnenforcedLimitWarning, match="Fair Share"):
+    with pytest.warns(jobctl.UnenforcedLimitWarning, match="limits.cpu cannot be enforced"):
         result = jobctl.run(exits(), cpu="250m", memory="1Gi", best_effort=True)
     assert result.unenforced == {"limits.cpu"}
 

@@ -89,8 +89,8 @@ def test_neither_a_failure_nor_a_parents_limit_is_tried_again():
 @needs("standin")
 def test_windows_message_of_the_limit_leads_to_another_try(standin, gates):
     node = gates.scheduler()
-    task = started(node.submit(SLEEP, resources=SMALL, retry_memory="1Gi", name="retried"))
-    standin.job("retried").post(standin.JOB_MEMORY_LIMIT)
+    task = started(node.submit(SLEEP, resources=SMALL, retry_memory="1Gi"))
+    standin.job().post(standin.JOB_MEMORY_LIMIT)
     until(lambda: task.attempts)
     assert started(task).job.limits.memory == 64 * MI
 

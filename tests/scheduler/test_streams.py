@@ -63,6 +63,7 @@ def test_a_pipe_ends_when_its_task_has(gates, holder, is_cancelled):
         assert pipe.read() == ("" if is_cancelled else "hi\n")
 
 
+@needs("not windows")  # There each task's lock is a handle too.
 def test_waiting_tasks_share_one_descriptor_for_a_log_and_none_for_a_path(gates, holder, tmp_path):
     with open(tmp_path / "log", "w") as log:
         before = open_handles()
