@@ -45,7 +45,7 @@ LAUNCHER = (
 V2 = (
     "core/accounting core/enforcement core/limits core/nesting core/placement core/self_limit"
     " core/state_machine core/suspend core/verdicts kernel/linux_groups kernel/linux_leaf"
-    " kernel/linux_watchdog core/ownership core/running core/spawning core/stuck_starts"
+    " kernel/linux_watchdog core/ownership core/results core/running core/spawning core/stuck_starts"
 )
 
 # fmt: off

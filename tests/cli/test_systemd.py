@@ -141,7 +141,7 @@ def test_a_job_that_one_login_detached_can_be_joined_from_the_next(login):
 TRY = """
     import jobctl
     try:
-        jobctl.Job().close()
+        jobctl.Job(max_pids=99).close()
         print(open("/proc/self/cgroup").read())
     except jobctl.UnsupportedError as error:
         print(error)

@@ -79,11 +79,10 @@ def test_a_process_that_cannot_be_killed_is_waited_for_once_and_the_error_has_th
 
 
 @needs("enforcement", "v1", "guest")
-def test_a_really_frozen_process_costs_one_wait_from_the_start_to_the_close(monkeypatch):
+def test_a_really_frozen_process_costs_one_wait_from_the_start_to_the_close():
     def freeze(_, chunk):
         (ice / "cgroup.procs").write_bytes(chunk)
 
-    monkeypatch.setattr("jobctl._core.state.KILL_SECONDS", 5)
     (ice := Path("/sys/fs/cgroup/freezer/ice")).mkdir()
     (ice / "freezer.state").write_text("FROZEN")
     try:
@@ -91,7 +90,7 @@ def test_a_really_frozen_process_costs_one_wait_from_the_start_to_the_close(monk
             started = time.monotonic()
             jobctl.run("echo $$; exec sleep 600", shell=True, timeout=2, on_output=freeze)
         assert caught.value.result.reason == "timeout"
-        assert 7 <= time.monotonic() - started < 12
+        assert 12 <= time.monotonic() - started < 21
     finally:
         (ice / "freezer.state").write_text("THAWED")
     until(lambda: not (ice / "cgroup.procs").read_text())

@@ -7,7 +7,9 @@ jobs. The scope's weight goes with it, and a shell stays behind to pass on the s
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import signal
 import sys
 
 assert sys.platform == "linux"
@@ -215,8 +217,13 @@ def _leaving_a_keeper(name: str, old: dict[str, str]) -> Iterator[None]:
     reader, writer = descriptors.pipe()
     with contextlib.closing(reader), contextlib.ExitStack() as undo:
         undo.callback(writer.close)
-        with signal_mask(this_step().callers_mask):  # Or the shell could not hear the stop.
-            programs.run([programs.SHELL, "-c", _KEEPER, *arguments], {}, stdin=reader.number)
+        # The shell has to hear the stop. If the host blocks that too, only a fork can unblock it.
+        mask, unblock = this_step().callers_mask, None
+        if signal.SIGTERM in (mask or ()):
+            unblock = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, ())
+        with signal_mask(mask):
+            command = [programs.SHELL, "-c", _KEEPER, *arguments]
+            programs.run(command, {}, stdin=reader.number, preexec_fn=unblock)
         yield
         own = hierarchy.groups_of("self")
         scope = next(iter(own.values())).removesuffix(f"/{LEAF}")

@@ -1,0 +1,1 @@
+from tests.core.conftest import job, outsider  # noqa: F401
