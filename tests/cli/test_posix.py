@@ -42,7 +42,7 @@ def test_a_run_is_recorded_and_advised():
 def test_doctor_names_the_mechanism_and_still_fails():
     result = jobctl("doctor")
     assert result.returncode == 1
-    assert result.stdout.split()[:2] == ["mechanism", "posix,"]
+    assert result.stdout.split()[:2] == ["mechanism", "posix:"]
 
 
 def test_batch_runs_a_manifest_and_watches_its_limits(tmp_path):

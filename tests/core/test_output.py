@@ -267,8 +267,9 @@ class TestUnderATerminal:
 
     @pytest.mark.parametrize("data", ["", "half a line", "a line\n" * 3000], ids=len)
     def test_input_has_an_end(self, way, data):
-        result = self.run("import sys; print('read', len(sys.stdin.read()))", way, input=data)
-        assert result.stdout.endswith(f"read {len(data)}\n")
+        # By its exit code, since the echo of long input can land amid what it prints.
+        code = f"import sys; sys.exit(sys.stdin.read() != {data!r})"
+        assert self.run(code, way, input=data).returncode == 0
 
     def test_a_full_screen_program_works_with_no_term_set(self, way):
         code = "import curses; print('got', curses.wrapper(lambda screen: screen.getkey()))"

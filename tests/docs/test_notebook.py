@@ -104,11 +104,12 @@ def test_the_guide_runs_and_shows_what_it_says(kernel, has_a_kernels_limits):
     assert failed == str({1: "timeout", 7: "oom", 13: crash}) + " 60\n"
 
     def press_stop(printed):
-        if re.search(r"\| \d\d+/9900", printed) and not pressed:
+        if "kept" in printed and not pressed:
             pressed.append(kernel.manager.interrupt_kernel())
 
-    pressed = []
-    assert kernel.run(next(cells), press_stop)[2] == "KeyboardInterrupt"
+    # The bar counts trials that end out of order too, so it does not show that one was kept.
+    pressed, cell = [], f"{next(cells).rstrip()}\n        print('kept', flush=True)"
+    assert kernel.run(cell, press_stop)[2] == "KeyboardInterrupt"
     assert re.fullmatch(r"[1-9]\d* trials, and the best score is 0\.9\d+\n", run()[0])
     children = psutil.Process(kernel.manager.provisioner.pid).children(recursive=True)
     assert not [child for child in children if "callee" in " ".join(child.cmdline())]

@@ -7,6 +7,7 @@ import struct
 import types
 from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,7 +30,11 @@ def check(sample, user_ns, system_ns, **others):
     expected |= {"user_ns": user_ns, "user_seconds": user_ns / 1e9}
     expected |= {"system_ns": system_ns, "system_seconds": system_ns / 1e9}
     expected["cpu_seconds"] = (user_ns + system_ns) / 1e9
-    assert sample.to_dict() == expected == pickle.loads(pickle.dumps(sample)).to_dict()
+    for name, value in expected.items():
+        if isinstance(value, float):  # Past 2**53 its last bit depends on the order of rounding.
+            expected[name] = pytest.approx(value, rel=1e-15, abs=0)
+    assert sample.to_dict() == expected
+    assert pickle.loads(pickle.dumps(sample)).to_dict() == expected
 
 
 def read_files(kind, folder, texts):
