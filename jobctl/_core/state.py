@@ -256,6 +256,15 @@ class JobState(Nested):
             elif not was_stopping:
                 slot.grace = self._begin_grace(self.grace, cause)
 
+    def repeat_a_missed_stop(self, slot: RunSlot) -> None:
+        """After a start. A stop that found the job still empty is over, and has ended nothing."""
+        with self._lock:
+            if slot.causes and not self._is_in_a_grace():
+                self.stop_run(slot, slot.causes[0], at_once=True)
+
+    def _is_in_a_grace(self) -> bool:
+        return any(not grace.is_over for each in self.lineage() for grace in each._graces)
+
     def follow_peak(self, slot: RunSlot) -> float:
         """Returns the seconds until it should be called again."""
         with self._lock:
@@ -269,9 +278,7 @@ class JobState(Nested):
             slot.was_seen_empty = self.closed or not self._others()
             if slot.was_seen_empty:
                 return False
-            if any(not grace.is_over for each in self.lineage() for grace in each._graces):
-                return True
-            if self._hear_of_stops(slot) > time.time_ns():
+            if self._is_in_a_grace() or self._hear_of_stops(slot) > time.time_ns():
                 return True
             return not slot.causes and may_linger()
         return False

@@ -172,8 +172,7 @@ class Run:
         except BaseException:
             job.free_slot(slot)
             raise
-        if slot.causes:  # It was stopped while it was starting, perhaps before it had joined.
-            job.stop_run(slot, slot.causes[0], at_once=True)
+        job.repeat_a_missed_stop(slot)
         return started
 
     def _cause_to_stop(self) -> str | None:

@@ -258,3 +258,28 @@ def test_a_stopped_member_gets_to_hear_the_request(job):
     os.waitpid(process.pid, os.WUNTRACED)
     assert job.terminate(FOREVER)
     assert said(process) == ["a", "tidied"]
+
+
+@needs("linux")
+@pytest.mark.parametrize("has_run", [True, False])
+def test_a_stop_during_the_start_gives_a_grace_if_the_command_has_run(
+    job, tmp_path, monkeypatch, has_run
+):
+    stop = threading.Thread(target=job.terminate, args=[FOREVER])
+
+    def spawn_and_stop(*args, spawn=job._state.spawn):
+        if not has_run:
+            job.terminate(FOREVER)
+            return spawn(*args)
+        started = spawn(*args)
+        until((tmp_path / "ready").exists)
+        stop.start()
+        until((tmp_path / "asked").exists)
+        return started
+
+    monkeypatch.setattr(type(job._state), "spawn", lambda _, *args: spawn_and_stop(*args))
+    script = "trap ': >asked; sleep 0.3; exit 0' TERM; : >ready; while :; do sleep 0.02; done"
+    result = job.run(["sh", "-c", script], cwd=tmp_path, timeout=PATIENCE)
+    assert (result.reason, result.returncode) == ("killed", 0 if has_run else KILLED)
+    if has_run:
+        stop.join()
