@@ -79,8 +79,13 @@ def cost_of_a_call(queued: int) -> float:
         )
 
 
-def fit(alpha: float) -> float:
+def ridge(alpha: float) -> float:
     return float(Ridge(alpha).fit(X, y).score(X, y))
+
+
+def logistic(strength: float) -> float:
+    labels = y > y.mean()
+    return float(LogisticRegression(C=1 / strength).fit(X, labels).score(X, labels))
 
 
 if __name__ == "__main__":
@@ -91,8 +96,10 @@ if __name__ == "__main__":
     # Only now, since they would slow the peers' forks above.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As jobctl has it under a cap of one core.
     import numpy as np
-    from sklearn.linear_model import Ridge
+    from sklearn.linear_model import LogisticRegression, Ridge
 
     X = np.random.default_rng(0).random((ROWS, 100))
     y = np.sin(X).sum(axis=1)
-    compare(f"{FITS} fits on {X.nbytes / 1e6:.3g} MB", [swept], fit, range(1, FITS + 1), ROUNDS)
+    for fit, rounds in (ridge, ROUNDS), (logistic, 1):
+        work = f"{FITS} {fit.__name__} fits on {X.nbytes / 1e6:.3g} MB"
+        compare(work, [swept], fit, range(1, FITS + 1), rounds)

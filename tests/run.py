@@ -134,7 +134,7 @@ def run_lanes(names: list[str], pytest_args: list[str]) -> dict[str, tuple[Count
 def queue_of(name: str) -> str:
     if name.startswith("guest"):
         return "guest"
-    return "native" if name.startswith((CHECKS, "native", "posix-no-proc")) else "other"
+    return "native" if name.startswith((CHECKS, "native", "posix")) else "other"
 
 
 def describe(counts: Counter[str]) -> str:

@@ -28,14 +28,19 @@ SYSTEMD = f"{QEMU} systemd dbus dbus-user-session libpam-systemd"
 # others run what is most likely to differ there.
 ALL = "values core kernel cli monitor scheduler docs project bed"
 NEWER = (
-    "values core monitor kernel/fast_reads cli/main scheduler/calls scheduler/tasks"
-    " -core/descriptors -core/grace -core/state_machine -core/stress -core/two_handles"
+    "values core/accounting core/async core/call core/finalizers core/forks core/host core/job"
+    " core/interrupts core/running core/spawning core/streams core/worker_pool kernel/fast_reads"
+    " cli/main monitor/block scheduler/calls"
 )
 THREADS = (
     "core/accounting core/async core/forks core/job core/ownership core/running core/spawning"
     " core/finalizers core/stuck_starts core/stress core/threads core/two_handles core/watcher kernel/fast_reads"
 )
-POSIX = "core cli monitor scheduler -core/pools -cli/controls -cli/signals -scheduler/signals"
+POSIX = (
+    "core monitor cli/run cli/wrapper scheduler/calls scheduler/retries scheduler/tasks"
+    " -core/pools -core/state_machine"
+)
+NO_PROC = "core -core/output -core/pools -core/state_machine"
 STANDIN = "kernel cli monitor scheduler docs project bed core/accounting core/state_machine"
 LAUNCHER = (
     "core/accounting core/call core/job core/joining core/nesting core/ownership core/self_limit"
@@ -44,8 +49,8 @@ LAUNCHER = (
 )
 V2 = (
     "core/accounting core/enforcement core/limits core/nesting core/placement core/self_limit"
-    " core/state_machine core/suspend core/verdicts kernel/linux_groups kernel/linux_leaf"
-    " kernel/linux_watchdog core/ownership core/results core/running core/spawning core/stuck_starts"
+    " core/suspend core/verdicts core/ownership core/results core/running core/spawning"
+    " kernel/linux_groups kernel/linux_leaf kernel/linux_watchdog"
 )
 
 # fmt: off
@@ -54,7 +59,7 @@ LANES = {
     "native-3.14":   Lane(partial(native.run, version="3.14"),  COMPILER, NEWER),
     "native-3.14t":  Lane(partial(native.run, version="3.14t"), COMPILER, THREADS),
     "posix":         Lane(partial(unprivileged.run, proc=True), "",       POSIX, "posix", partial(unprivileged.why_missing, proc=True)),
-    "posix-no-proc": Lane(partial(unprivileged.run, proc=False), "",      "core", "posix", partial(unprivileged.why_missing, proc=False)),
+    "posix-no-proc": Lane(partial(unprivileged.run, proc=False), "",      NO_PROC, "posix", partial(unprivileged.why_missing, proc=False)),
     "wine":          Lane(wine.run,                             WINE,     "values core kernel", "wine windows"),
     "wine-3.14":     Lane(partial(wine.run, version="3.14"),    WINE,     "values kernel", "wine"),
     "standin":       Lane(partial(wine.run, standin=16),        MINGW,    STANDIN, "standin limits windows"),
