@@ -5,6 +5,7 @@ python -m tests.trees COUNT [--seed FIRST] [--spinners N] [--seconds MOST]
 
 import argparse
 import contextlib
+import glob
 import json
 import random
 import subprocess
@@ -55,7 +56,7 @@ def run(seed, seconds, mechanism, **limits):
 
 def survivors():
     found = []
-    for folder in Path("/proc").glob("[0-9]*/task/*"):
+    for folder in map(Path, glob.glob("/proc/[0-9]*/task/*")):  # Path.glob fails if one exits.
         with contextlib.suppress(OSError):
             if MEMBER in (folder / "cmdline").read_text():
                 found.append(folder.name)
