@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import os
 import shutil
 import signal
@@ -61,7 +62,7 @@ def run_program(command: Command, args: list[str], env: dict[str, str]) -> int:
 def _end_clients(prefix: Path) -> None:
     """Those of a server that has crashed wait for it for ever."""
     setting = os.fsencode(f"WINEPREFIX={prefix}")
-    for file in Path("/proc").glob("[0-9]*/environ"):
+    for file in map(Path, glob.glob("/proc/[0-9]*/environ")):
         with contextlib.suppress(OSError):
             if setting in file.read_bytes().split(b"\0"):
                 os.kill(int(file.parent.name), signal.SIGKILL)

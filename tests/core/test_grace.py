@@ -269,7 +269,8 @@ def test_a_stop_during_the_start_gives_a_grace_if_the_command_has_run(
 
     def spawn_and_stop(*args, spawn=job._state.spawn):
         if not has_run:
-            job.terminate(FOREVER)
+            stop.start()
+            stop.join()
             return spawn(*args)
         started = spawn(*args)
         until((tmp_path / "ready").exists)
@@ -281,5 +282,4 @@ def test_a_stop_during_the_start_gives_a_grace_if_the_command_has_run(
     script = "trap ': >asked; sleep 0.3; exit 0' TERM; : >ready; while :; do sleep 0.02; done"
     result = job.run(["sh", "-c", script], cwd=tmp_path, timeout=PATIENCE)
     assert (result.reason, result.returncode) == ("killed", 0 if has_run else KILLED)
-    if has_run:
-        stop.join()
+    stop.join()
