@@ -38,7 +38,7 @@ def run(command: Command, version: str = "3.11", *, standin: int = 0, venv: bool
 
 def _venv(home: Path, folder: Path) -> Path:
     """What `venv --system-site-packages` makes from Python 3.13 on. Returns its launcher."""
-    (folder / "Scripts").mkdir(parents=True)
+    (folder / "Scripts").mkdir(parents=True, exist_ok=True)
     settings = f"home = {windows_path(home)}\ninclude-system-site-packages = true\n"
     (folder / "pyvenv.cfg").write_text(settings)
     launcher = home / "Lib/venv/scripts/nt/venvlauncher.exe"
@@ -48,8 +48,9 @@ def _venv(home: Path, folder: Path) -> Path:
 def run_program(command: Command, args: list[str], env: dict[str, str]) -> int:
     """Run on a Wine server of its own, so that runs share no job names and leave no process."""
     template, prefix = _template(), command.scratch / "wine"
-    shutil.copytree(template, prefix, symlinks=True, ignore=shutil.ignore_patterns("drive_c"))
-    (prefix / "drive_c").symlink_to(template / "drive_c")
+    if not prefix.exists():  # After a test has hung, its lane runs again in the same folder.
+        shutil.copytree(template, prefix, symlinks=True, ignore=shutil.ignore_patterns("drive_c"))
+        (prefix / "drive_c").symlink_to(template / "drive_c")
     env = env | _environment(prefix)
 
     def stop_server() -> None:

@@ -16,8 +16,8 @@ TESTED_APART = ["guide-notebooks.md", "guide-schedulers.md", "dask.md"]
 
 def run(program, folder):
     (folder / "page.py").write_text(program, encoding="utf-8")
-    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    # No pipe for stderr: Wine starts its desktop when first needed, and that would keep it open.
+    assert subprocess.call([sys.executable, "page.py"], cwd=folder, stdout=subprocess.DEVNULL) == 0
 
 
 @needs("limits")
