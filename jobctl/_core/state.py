@@ -259,7 +259,7 @@ class JobState(Nested):
     def repeat_a_missed_stop(self, slot: RunSlot) -> None:
         """After a start. A stop that found the job still empty is over, and has ended nothing."""
         with self._lock:
-            if slot.causes and not self._is_in_a_grace():
+            if not self._is_in_a_grace():
                 self.stop_run(slot, slot.causes[0], at_once=True)
 
     def _is_in_a_grace(self) -> bool:

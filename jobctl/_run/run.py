@@ -172,7 +172,8 @@ class Run:
         except BaseException:
             job.free_slot(slot)
             raise
-        job.repeat_a_missed_stop(slot)
+        if slot.causes:  # It was stopped while it was starting, perhaps before it had joined.
+            job.repeat_a_missed_stop(slot)
         return started
 
     def _cause_to_stop(self) -> str | None:

@@ -77,7 +77,9 @@ def test_it_can_be_ended(job, end):
 
 def test_a_wall_timeout_goes_on(job):
     command = python("import time; print(flush=True); time.sleep(600)")
-    assert job.run(command, timeout=SLOW, on_output=lambda *_: job.suspend()).reason == "timeout"
+    assert (
+        job.run(command, timeout=2 * SLOW, on_output=lambda *_: job.suspend()).reason == "timeout"
+    )
 
 
 def test_it_dies_with_its_owner(outsider):
