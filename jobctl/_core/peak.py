@@ -23,7 +23,7 @@ class RunPeak:
         self._group, self._need = group, Need()
         self._first = self._last = MemoryUsage() if is_new else group.query_memory()
         self._most_of_one = 0
-        self._looked, self._pause = time.monotonic(), self._least_pause
+        self._looked, self._pause = time.monotonic(), 0.0
         group.begin_peak()
 
     @property
@@ -35,14 +35,19 @@ class RunPeak:
 
     @property
     def _least_pause(self) -> float:
-        return _BLIND_PAUSE if self._is_blind else _FIRST_PAUSE
+        if self._is_blind:
+            return _BLIND_PAUSE
+        # A look opens files, which takes memory. Linux kills an owner that asks for some in the
+        # moment when it has killed a member for their shared limit, and not yet freed its pages.
+        return _LONGEST_PAUSE if self._group.shares_callers_limit() else _FIRST_PAUSE
 
     def follow(self) -> float:
         """Take a look if one is due. Returns the seconds until the next."""
         if self._group.follows_peak:
             return math.inf
-        if (elapsed := time.monotonic() - self._looked) < self._pause:
-            return self._pause - elapsed
+        elapsed = time.monotonic() - self._looked
+        if (left := max(self._pause, self._least_pause) - elapsed) > 0:
+            return left
         before = self._last
         with contextlib.suppress(OSError):
             self._look()
@@ -50,9 +55,8 @@ class RunPeak:
         # Soon while memory moves, since cache that grows can bury a spike's peak.
         held, earlier = self._last.required_bytes or 0, before.required_bytes or 0
         moved = max(abs(cache_of(self._last) - cache_of(before)), held - earlier, 1)
-        pause = elapsed * min(max(NOISE / 2, held / 20) / moved, 1.5)
-        self._pause = min(max(pause, self._least_pause), _LONGEST_PAUSE)
-        return self._pause
+        self._pause = min(elapsed * min(max(NOISE / 2, held / 20) / moved, 1.5), _LONGEST_PAUSE)
+        return max(self._pause, self._least_pause)
 
     def _look(self) -> None:
         before, self._last = self._last, self._group.query_memory()

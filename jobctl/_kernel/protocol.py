@@ -110,6 +110,10 @@ class Group(ABC):
         """The highest own peak of a member, less its mapped files, as far as that is known."""
         return 0
 
+    def shares_callers_limit(self) -> bool:
+        """Whether the kernel may kill this process too when the members run out of memory."""
+        return False
+
     def query_io(self) -> IoUsage:
         return IoUsage()
 

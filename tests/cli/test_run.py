@@ -19,7 +19,8 @@ def test_the_command_gives_the_exit_code_and_one_line_sums_it_up():
     assert re.fullmatch(
         r"jobctl: exited with code 3; wall [\d.]+ s, CPU [\d.]+ s \(user [\d.]+, system [\d.]+\)"
         r"(, peak memory [\d.]+Mi)?; "
-        r"mechanism: [\w-]+; limits: cpu 500m, memory 256Mi, max-pids 20\n",
+        r"mechanism: [\w-]+; limits: cpu 500m, memory 256Mi, max-pids 20"
+        r"(; the CPU cap held it back for [\d.]+ s)?\n",
         result.stderr,
     )
 

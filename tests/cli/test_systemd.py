@@ -43,7 +43,7 @@ def test_run_works_in_a_login_with_its_arguments_and_streams_untouched(login):
     )
     assert (result.returncode, result.stdout) == (3, "in $HOME %h /home/tester\n"), result.stderr
     assert result.stderr.startswith("jobctl: exited with code 3")
-    assert result.stderr.endswith("limits: cpu 500m, memory 256Mi\n")
+    assert "; limits: cpu 500m, memory 256Mi" in result.stderr and result.stderr.count("\n") == 1
 
 
 def test_a_block_from_a_pipe_is_enforced_in_a_login(login):

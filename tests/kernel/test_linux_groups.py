@@ -227,7 +227,9 @@ def test_under_a_limit_that_both_share_the_job_dies_and_its_larger_owner_lives()
 def test_an_owner_that_shares_the_limit_is_not_woken_by_the_kill():
     code = """
         import jobctl
+        from jobctl._core import peak
         from jobctl._core.state import JobState
+        from jobctl._run import run
 
         def attend(state, real=JobState._attend):
             if state._slot or not state._oom_is_fatal:  # The run's job, or the owner's own.
@@ -235,12 +237,29 @@ def test_an_owner_that_shares_the_limit_is_not_woken_by_the_kill():
             return real(state)
 
         woken, JobState._attend = [], attend
+        peak._LONGEST_PAUSE = run._LONGEST_PAUSE = 60  # So that no timer wakes it by chance.
         jobctl.limit_self(memory="60Mi")
         greedy = "sleep 0.2; echo; sleep 0.1; exec dd if=/dev/zero of=/dev/null bs=80M count=1"
         result = jobctl.run(greedy, shell=True, on_output=lambda *_: woken.clear())
         print(result.returncode, woken)
     """
     assert script(code) == "-9 []"
+
+
+@needs("enforcement")
+@pytest.mark.parametrize(("own", "is_rare"), [(None, True), ("200Mi", True), ("100Mi", False)])
+def test_an_owner_seldom_looks_at_a_run_that_may_exhaust_their_shared_limit(own, is_rare):
+    code = f"""
+        import jobctl
+        from jobctl._core.peak import RunPeak
+
+        looks = []
+        RunPeak._look = lambda peak, real=RunPeak._look: looks.append(real(peak))
+        jobctl.limit_self(memory="200Mi")
+        result = jobctl.run(["sleep", "0.9"], memory={own!r})
+        print(len(looks) <= result.wall_seconds / 0.5 + 1)
+    """
+    assert script(code) == str(is_rare)
 
 
 @needs("enforcement", "v2")

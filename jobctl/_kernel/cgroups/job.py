@@ -132,6 +132,9 @@ class CgroupJob(Group):
     def largest_process(self) -> int:
         return max(map(_own_peak, self.pids()), default=0)
 
+    def shares_callers_limit(self) -> bool:
+        return self.controls.shares_callers_limit
+
     def query_io(self) -> IoUsage:
         return self.controls.query_io()
 

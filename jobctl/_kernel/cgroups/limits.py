@@ -49,6 +49,7 @@ class CgroupControls(CpuSharing):
         self.freezer = Freezer(groups.get("freezer") or groups.get(hierarchy.UNIFIED))
         self.directories = list({group.path: group for group in groups.values()}.values())
         self.home = self.directories[0]
+        self.shares_callers_limit = False  # Whether the tightest memory limit holds us too.
 
     @staticmethod
     @abc.abstractmethod
@@ -164,8 +165,12 @@ class CgroupControls(CpuSharing):
     def set_oom_scores(self, pids: list[int]) -> None:
         """For processes that have just joined."""
         with contextlib.suppress(OSError):  # They are in the job, so this must not fail the call.
-            if limited := self._limited_jobs():
-                is_shared = _holds_the_caller(limited[-1])
+            limited = self._limited_jobs()
+            is_shared = bool(limited) and _holds_the_caller(limited[-1])
+            self.shares_callers_limit = is_shared and _holds_the_caller(
+                min(reversed(limited), key=lambda job: self.memory_of(job) or math.inf)
+            )
+            if limited:
                 (oom_scores.put_before_the_caller if is_shared else oom_scores.make_killable)(pids)
 
     def _revise_oom_scores(self, members: list[int]) -> None:
