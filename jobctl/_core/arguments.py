@@ -101,6 +101,12 @@ def priority(value: str | None) -> str | None:
     return value
 
 
+def on_oom(value: str) -> str:
+    if value not in ("kill", "continue"):
+        raise ValueError(f"on_oom must be 'kill' or 'continue', not {value!r}")
+    return value
+
+
 def is_name(name: str) -> bool:
     if name.startswith(system.NAME_PREFIXES):
         name = name.partition("\\")[2]

@@ -86,15 +86,13 @@ class Job(Meter):
             nanocores, size = limits_of(resources)
         max_pids = arguments.pid_count(max_pids)
         self._name = None if name is None else arguments.job_name(name)
-        if on_oom not in ("kill", "continue"):
-            raise ValueError(f"on_oom must be 'kill' or 'continue', not {on_oom!r}")
         processors, rank = arguments.affinity(affinity), arguments.priority(priority)
         self._parent = open_parent(parent)  # Or it could be collected, and would close this job.
         asks_for_kernel = bool(nanocores or size or max_pids or name or self._needs_kernel)
         settings = Settings(
             name=name,
             grace=arguments.grace(grace),
-            kill_on_oom=on_oom == "kill",
+            kill_on_oom=arguments.on_oom(on_oom) == "kill",
             best_effort=best_effort,
             needs_kernel=asks_for_kernel and not best_effort,
             allow_breakaway=bool(allow_breakaway),

@@ -161,6 +161,11 @@ def result_of(
     return result
 
 
+def never_started(args: object) -> RunResult:
+    """The result of a run that was stopped before it had a command."""
+    return RunResult(args, system.KILLED, reason="killed", cpu_seconds=0.0)
+
+
 def explain_oom(limit: int | None, *, is_enclosing: bool = False) -> str:
     size = "" if limit is None else f" of {format_bytes(limit)}"
     whose = "an enclosing job's" if is_enclosing else "the job's"

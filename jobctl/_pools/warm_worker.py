@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 from .._core.job import Job
 from .._core.peak import RunPeak
-from .._core.run_slot import RunSlot
-from .._kernel import system
+from .._core.run_slot import RunSlot, never_started
 from .._kernel.protocol import Group
 from .._run import callee
 from .._run.pickling import PickledCall
@@ -67,7 +66,7 @@ class WarmWorker:
         try:
             self._ended = self._job._execute(Run(self._worker.command, **self._worker.options))
         except InterruptedError:  # It was stopped before it had started.
-            self._ended = killed_early("")
+            self._ended = never_started("")
         except BaseException as error:
             self._ended = error
         self._worker.hang_up()
@@ -154,10 +153,6 @@ class WarmWorker:
         """Let it exit as a script would, which flushes its files and ends its own pools."""
         self._worker.dismiss()
         self._end(self._wait(lambda: False, is_wanted, Deadlines(timeout, math.inf, float)))
-
-
-def killed_early(name: str) -> RunResult:
-    return RunResult(name, system.KILLED, reason="killed", cpu_seconds=0.0)
 
 
 class _Meter(RunSlot):

@@ -103,15 +103,7 @@ def run(
         result = jobctl.run(["make"], cpu=2, memory="1Gi", timeout=600)
         print(result.reason, result.peak_memory_bytes)
     """
-    limits = {"cpu": cpu, "memory": memory, "resources": resources, "max_pids": max_pids}
-    for_job: dict[str, Any] = {
-        **limits,
-        "name": name,
-        "on_oom": on_oom,
-        "best_effort": best_effort,
-    }
-    for_job |= {"grace": grace, "parent": parent, "affinity": affinity, "priority": priority}
-    for_job["allow_breakaway"] = allow_breakaway
+    for_job, _ = _divide(dict(locals()))
     options["on_output"] = without_awaiting(options.get("on_output"))
     command = Run(args, **options)
     return shielded(lambda: _run_in_a_new_job(command, for_job))

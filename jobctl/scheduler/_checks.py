@@ -62,10 +62,9 @@ def command(args: Command) -> Command:
 
 def job_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """``Job``'s keywords among a method's arguments. It would check them long after ``submit``."""
-    if given["on_oom"] not in ("kill", "continue"):
-        raise ValueError(f"on_oom must be 'kill' or 'continue', not {given['on_oom']!r}")
     return {
-        **{name: given[name] for name in ("name", "best_effort", "on_oom", "allow_breakaway")},
+        **{name: given[name] for name in ("name", "best_effort", "allow_breakaway")},
+        "on_oom": arguments.on_oom(given["on_oom"]),
         "parent": open_parent(given.get("parent")),
         "max_pids": arguments.pid_count(given["max_pids"]),
         "grace": arguments.grace(given["grace"]),

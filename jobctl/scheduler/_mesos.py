@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import Quantity
 from ._checks import blamed
-from ._manifest.fields import nearest
+from ._manifest.fields import nearest, peek
 
 MAX_LENGTH = 64 * 2**10
 
@@ -157,8 +157,6 @@ def _json_item(item: Any) -> tuple[str, Fraction | None]:
 
 
 def _get(value: Any, path: str, *kinds: type) -> Any:
-    for key in path.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
-    if type(value) not in kinds:
+    if type(value := peek(value, *path.split("."))) not in kinds:
         raise ValueError(f"{path} is missing, or of the wrong type")
     return value

@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from .. import CallResult, Job, Quantity, RunResult
 from .._core.options import Command
+from .._core.run_slot import never_started
 from .._kernel import system
 from .._run.call import call
 from .._run.one_shot import _OneRunJob
@@ -202,7 +203,7 @@ class Task(SafeFuture[RunResult]):
         self._streams.release()
 
     def _never_started(self) -> RunResult:
-        return RunResult(self._args, system.KILLED, reason="killed", cpu_seconds=0.0)
+        return never_started(self._args)
 
 
 class CallTask(Task, Generic[_T]):

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from .fields import Field
+from .fields import Field, peek
 
 _TOP_KEYS = ("version", "name", "services", "networks", "volumes", "configs", "secrets", "include")
 _MAX_LISTED = 10
@@ -39,13 +39,13 @@ def _services(top: Any) -> dict[Any, dict[Any, Any]]:
         signs = {"image", "build", "deploy", "extends", "cpus", "mem_limit"}
         is_compose = any(signs & each.keys() for each in services.values())
     else:
-        is_compose = any(_get(each, "deploy", "resources") for each in services.values())
+        is_compose = any(peek(each, "deploy", "resources") for each in services.values())
     return services if is_compose else {}
 
 
 def _flags(service: dict[Any, Any]) -> str:
     def limit(key: str, older_key: str) -> str:
-        return str(_get(service, "deploy", "resources", "limits", key) or service.get(older_key))
+        return str(peek(service, "deploy", "resources", "limits", key) or service.get(older_key))
 
     flags = []
     if re.fullmatch(_NUMBER, cpus := limit("cpus", "cpus")) and float(cpus):
@@ -55,9 +55,3 @@ def _flags(service: dict[Any, Any]) -> str:
     if re.fullmatch("[1-9][0-9]{0,8}", pids := limit("pids", "pids_limit")):
         flags.append(f"--max-pids {pids}")
     return " ".join(flags)
-
-
-def _get(value: Any, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value

@@ -34,6 +34,13 @@ def nearest(word: str, known: Collection[str]) -> str | None:
     return spellings[matches[0]] if matches else None
 
 
+def peek(value: Any, *keys: str) -> Any:
+    """The value under these keys, or ``None``. Never raises, whatever the document holds."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 @dataclass(frozen=True, repr=False)
 class RepeatedKey:
     """Stands for the value of a key that a mapping has twice. It is an error only if it is read."""
@@ -82,11 +89,7 @@ class Field:
         return type(self)(value, self.owner, f"{self.path}.{key}".lstrip("."))
 
     def peek(self, *keys: str) -> Any:
-        """The value under these keys, or ``None``. Never raises, whatever the document holds."""
-        value = self.value
-        for key in keys:
-            value = value.get(key) if isinstance(value, dict) else None
-        return value
+        return peek(self.value, *keys)
 
     def plain(self) -> Any:
         """The value, after checking that no mapping in it repeats a key."""
