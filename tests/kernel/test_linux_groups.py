@@ -247,19 +247,19 @@ def test_an_owner_that_shares_the_limit_is_not_woken_by_the_kill():
 
 
 @needs("enforcement")
-@pytest.mark.parametrize(("own", "is_rare"), [(None, True), ("200Mi", True), ("100Mi", False)])
-def test_an_owner_seldom_looks_at_a_run_that_may_exhaust_their_shared_limit(own, is_rare):
+@pytest.mark.parametrize(("own", "pause"), [(None, "0.5"), ("200Mi", "0.5"), ("100Mi", "0.01")])
+def test_an_owner_seldom_looks_at_a_run_that_may_exhaust_their_shared_limit(own, pause):
     code = f"""
-        import jobctl
-        from jobctl._core.peak import RunPeak
+        import jobctl, types
+        from jobctl._core import peak
 
-        looks = []
-        RunPeak._look = lambda peak, real=RunPeak._look: looks.append(real(peak))
+        peak.time = types.SimpleNamespace(monotonic=float)  # A clock that stands still.
         jobctl.limit_self(memory="200Mi")
-        result = jobctl.run(["sleep", "0.9"], memory={own!r})
-        print(len(looks) <= result.wall_seconds / 0.5 + 1)
+        with jobctl.Job(memory={own!r}) as job:
+            job.popen(["sleep", "600"])
+            print(peak.RunPeak(job._state._group, is_new=True).follow())
     """
-    assert script(code) == str(is_rare)
+    assert script(code) == pause
 
 
 @needs("enforcement", "v2")
