@@ -83,6 +83,10 @@ def what_binds(pid):
     return sorted(limits), own, Path(f"/proc/{pid}/limits").read_text()
 
 
+# It fills a container while its parent is stopped. Linux 6.1 sometimes kills a second process, if
+# one touches a new page just as the first is dying, and v1 wakes a job's owner at that moment.
+HOG = ["sh", "-c", 'kill -STOP $PPID; "$@"; code=$?; kill -CONT $PPID; exit $code', "sh", *dd(120)]
+
 MANY_JOBS = f"""
     import subprocess, sys, jobctl
     with jobctl.Job(cpu=1, memory="30Mi", max_pids=9, affinity=[0], priority="low") as parent:
@@ -93,8 +97,8 @@ MANY_JOBS = f"""
     # A hog fills the container. The small job lives, as a plain child would.
     with jobctl.Job(memory="20Mi") as job:
         small = job.popen({SLEEP})
-        assert subprocess.call({dd(120)}) == -9
-        assert small.poll() is None
+        assert subprocess.call({HOG}) == 137
+        assert (job.oom_events, small.poll()) == (0, None)
 
     with jobctl.limit_self(memory="90Mi") as own:
         left = own.popen({SLEEP}, stdout=-3, stderr=-3)
@@ -128,6 +132,28 @@ def test_after_many_jobs_outsiders_are_as_they_were_and_a_raised_limit_holds(con
     container.resize(300)
     bystander.communicate(b"\n", timeout=PATIENCE)
     assert bystander.returncode == 0
+
+
+@needs("guest", "v1")
+def test_an_owner_that_hears_of_its_containers_oom_takes_no_page_for_a_pipe(container):
+    code = f"""
+        import subprocess, threading, jobctl
+        from jobctl._core.state import JobState
+        from jobctl._kernel.unix.descriptors import Descriptor
+
+        def attend(state, real=JobState._attend):
+            try:
+                return real(state)
+            finally:
+                heard.set()
+
+        heard, JobState._attend, writes = threading.Event(), attend, []
+        with jobctl.Job(memory="20Mi"):
+            Descriptor.nudge = lambda pipe, real=Descriptor.nudge: writes.append(real(pipe))
+            print(subprocess.call({HOG}), heard.wait({PATIENCE}), writes)
+    """
+    container.resize(100)
+    assert subprocess.check_output(container.around(python(code))) == b"137 True []\n"
 
 
 def test_a_member_keeps_its_oom_score_however_it_joined(outsider):

@@ -20,6 +20,7 @@ class Port:
     def __init__(self) -> None:
         self._watched: dict[Descriptor, tuple[int, int]] = {}
         self._reader, self._writer = Descriptor(), Descriptor()
+        self._is_waiting = False
 
     def open(self) -> None:
         with fork_gate:
@@ -36,7 +37,10 @@ class Port:
         """Report ``key`` once. Its own reader clears the condition, and then watches again."""
         if descriptor not in self._watched:
             self._watched[descriptor] = key, event
-            self.wake()
+            # Between waits there is no need, and a write to a pipe takes a page. v1 wakes us for
+            # a container's OOM too, and Linux may kill whoever asks for memory just after one.
+            if self._is_waiting:
+                self.wake()
 
     def unwatch(self, descriptor: Descriptor) -> bool:
         """Returns whether it was watched. A wait that is under way still hears it, until woken."""
@@ -46,6 +50,7 @@ class Port:
         if not (self._reader.is_open() and self._writer.is_open()):
             self.open()
             return {key for key, _ in self._watched.copy().values()}  # They were closed too.
+        self._is_waiting = True  # First, so that whatever the copy misses wakes us.
         watched = {d.number: (d, *how) for d, how in self._watched.copy().items() if d.number >= 0}
         events = {number: event for number, (_, _, event) in watched.items()}
         reader = self._reader
@@ -58,6 +63,7 @@ class Port:
                 keys.add(key)
             else:
                 reader.take(256)
+        self._is_waiting = False
         return keys
 
     def wake(self) -> None:
