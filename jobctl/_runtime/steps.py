@@ -24,6 +24,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -41,6 +42,7 @@ _ASYNCHRONOUS = _signal.valid_signals() - {getattr(_signal, name, None) for name
 
 # By thread id. Under gevent and eventlet that is a greenlet's id, which a thread-local may not be.
 _steps: "dict[int, Step]" = {}
+_ending: deque[int] = deque(maxlen=32)  # The latest steps' threads, which Linux may still count.
 
 
 def call_and_record(results: list[T], function: Callable[..., T], *args: object) -> None:
@@ -95,7 +97,7 @@ class Step:
         self._changed, self._answered = Bell(), Bell()
         self._notify = notify or self._changed.ring
         self._started: list[int] = []
-        self.callers_thread = self._thread = _thread.get_native_id()
+        self.callers_thread = _thread.get_native_id()
         self.is_inline = False
         self._value: Any = None
         self._error: list[BaseException] = []
@@ -107,7 +109,7 @@ class Step:
         """Serve requests, and return the result. An exception waits for the step's end."""
         try:
             if not self._started:
-                self._start_or_run()
+                self.start_or_run()
             while not self.done:
                 if self.request:
                     self.request()
@@ -131,7 +133,7 @@ class Step:
                 raise later.pop()  # noqa: B904
             raise
 
-    def _start_or_run(self) -> None:
+    def start_or_run(self) -> None:
         if not (sys.is_finalizing() or is_forking()):
             try:
                 return self.start()
@@ -144,9 +146,9 @@ class Step:
         return self._main()
 
     def _main(self) -> None:
-        self._thread = _thread.get_native_id()
+        thread = _thread.get_native_id()
         # A green thread shares the host's mask.
-        if self._thread != self.callers_thread and hasattr(_signal, "pthread_sigmask"):
+        if thread != self.callers_thread and hasattr(_signal, "pthread_sigmask"):
             inherited = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ASYNCHRONOUS)
             if self.callers_mask is None:
                 self.callers_mask = inherited
@@ -156,6 +158,8 @@ class Step:
         except BaseException as error:
             self._error[:] = [] if self.abandoned else [error]
         self.on_abandon = None
+        if sys.platform == "linux" and thread != self.callers_thread:
+            _ending.append(thread)
         _steps.pop(_thread.get_ident(), None)
         self.done = True
         self._notify()
@@ -164,18 +168,11 @@ class Step:
         deadline = time.monotonic() + timeout
         while not self.done and (left := deadline - time.monotonic()) > 0:
             self._changed.wait(left)
-        # A thread outlives its function for a moment, in which os.fork() would warn of it.
-        deadline = time.monotonic() + _WAIT_SLICE
-        while self.done and self._is_a_thread() and time.monotonic() < deadline:
-            time.sleep(0)
+        if self.done:
+            _see_threads_off()
 
     def is_running(self) -> bool:
         return bool(self._started) and not self.done
-
-    def _is_a_thread(self) -> bool:
-        """Whether Linux counts this step among the process's threads."""
-        is_separate = sys.platform == "linux" and self._thread != self.callers_thread
-        return is_separate and os.access(f"/proc/self/task/{self._thread}", os.F_OK)
 
     def result(self) -> Any:
         if self._error:
@@ -209,6 +206,18 @@ class Step:
         if self.is_asking():
             self._answered.wait(timeout)
         return not self.is_asking()
+
+
+def _see_threads_off() -> None:
+    """A thread outlives its function for a moment, in which os.fork() would warn of it.
+
+    On a busy machine that moment can last longer than all the steps that come after it.
+    """
+    threads, deadline = _ending.copy(), time.monotonic() + _WAIT_SLICE
+    _ending.clear()
+    for thread in threads:
+        while os.access(f"/proc/self/task/{thread}", os.F_OK) and time.monotonic() < deadline:
+            time.sleep(0)
 
 
 def _depth(error: BaseException) -> int:
@@ -304,8 +313,8 @@ def in_caller(function: Callable[[], object]) -> None:
 @after_fork
 def _end_inherited_steps() -> None:
     """Their threads did not come along, and a callback that forked may return to wait for one."""
-    global _steps
-    inherited, _steps = _steps, {}
+    global _steps, _ending
+    inherited, _steps, _ending = _steps, {}, deque(maxlen=_ending.maxlen)
     for step in inherited.values():
         step._error[:] = [RuntimeError("this call began before a fork, and goes on in the parent")]
         step.done = True

@@ -101,3 +101,20 @@ def test_no_thread_outlasts_the_last_job_so_a_fork_draws_no_warning():
         print(counts)
     """
     assert script(code) == "{1}"
+
+
+def test_a_run_waits_for_a_thread_that_is_slow_to_leave_though_later_ones_have_gone():
+    code = """
+        import os, time, jobctl
+        from jobctl._runtime import steps
+
+        def dawdle(step, main=steps.Step._main):
+            main(step)
+            if step.callers_thread != os.getpid():
+                time.sleep(0.15)
+
+        steps.Step._main, steps._WAIT_SLICE = dawdle, 60
+        jobctl.run(["true"])
+        print(len(os.listdir("/proc/self/task")))
+    """
+    assert script(code) == "1"
