@@ -24,6 +24,7 @@ from .._core.state import Role
 from .._kernel import outliving, system
 from .._runtime.interpreter import find_python
 from .._runtime.reporting import warn_unenforced
+from .._runtime.steps import Step
 from .._values.errors import UnsupportedError
 from .._values.result import RunResult
 from .one_shot import JobOptions
@@ -205,17 +206,25 @@ def _ask(python: str, request: bytes) -> Any:
     root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     command = [python, "-P", f"-Xutf8={sys.flags.utf8_mode}", "-c", _SUPERVISOR, root]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, **pipes, **outliving.popen_options()) as process:
-        assert process.stdin and process.stdout
-        if sys.platform == "win32":
-            process.returncode = 0  # There it is the supervisor itself, and not to be waited for.
+
+    def send() -> None:
+        assert process.stdin
         with contextlib.suppress(OSError), process.stdin:  # If it has died, its output says why.
             process.stdin.write(request)
+
+    with subprocess.Popen(command, **pipes, **outliving.popen_options()) as process:
+        assert process.stdout
+        if sys.platform == "win32":
+            process.returncode = 0  # There it is the supervisor itself, and not to be waited for.
+        # On another thread, since Python may fill its output pipe before it reads the request.
+        (sending := Step(send)).start_or_run()
         last = b""
         for line in process.stdout:
             if line.endswith(REPLY_MARK):
+                sending.join()
                 return pickle.load(process.stdout)
             last = line.strip() or last
+        sending.join()
     raise ChildProcessError(f"the supervisor died: {last.decode(errors='replace') or 'no word'}")
 
 

@@ -204,8 +204,10 @@ def test_neither_a_file_nor_a_name_of_someone_elses_is_taken(folder):
 
 @needs("jobs")
 def test_what_python_prints_is_passed_over_unless_it_dies(folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONVERBOSE", "1")
-    assert jobctl.start(exits(), folder).result(PATIENCE).returncode == 0
+    monkeypatch.setenv("PYTHONVERBOSE", "2")
+    # More than a pipe holds, as is the output that comes before Python reads it.
+    env = {**os.environ, **{f"FILLER{number}": "x" * 20_000 for number in range(5)}}
+    assert jobctl.start(exits(), folder, env=env).result(PATIENCE).returncode == 0
     monkeypatch.delenv("PYTHONVERBOSE")
     (tmp_path / "argparse.py").write_text("raise SystemExit('a broken module')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
