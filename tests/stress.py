@@ -82,8 +82,8 @@ class Stress:
         except Interrupt:
             self.counts["interrupted"] += 1
 
-    def interrupt(self, _, frame):
-        if self.is_armed and frame.f_code.co_name != "__del__":  # Python would drop it there.
+    def interrupt(self, *_):
+        if self.is_armed:
             raise Interrupt
 
     def hoard(self, choices, _):
@@ -117,6 +117,12 @@ class Stress:
             assert error.errno in (errno.EMFILE, errno.ENOENT, errno.ENODEV), error
 
 
+def report_unless_an_interrupt(dropped):
+    """Python drops what is raised in any finalizer, and the collector can run one at any moment."""
+    if dropped.exc_type is not Interrupt:
+        sys.__unraisablehook__(dropped)
+
+
 def holdings():
     gc.collect()
     sleepers = []
@@ -138,6 +144,7 @@ def main(seconds, seed=0, gc_threshold=None):
     if gc_threshold:
         gc.set_threshold(gc_threshold)
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+    sys.unraisablehook = report_unless_an_interrupt
     jobctl.run(["true"], capture_output=True)
     before = holdings()
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, 1000))

@@ -38,7 +38,8 @@ _BRIEF_SECONDS = 0.02  # How long one job may hold up the thread that serves the
 _REMEMBER_SECONDS = 1
 _YEAR = 365 * 86_400
 
-_states: weakref.WeakSet[JobState] = weakref.WeakSet()
+# Not a WeakSet. Its callback is in Python, where a Ctrl+C would be printed and then lost.
+_states: set[weakref.ref[JobState]] = set()
 _dropped: dict[JobState, None] = {}  # Those that a finalizer has asked to close.
 
 
@@ -109,7 +110,7 @@ class JobState(Nested):
         self._graces: list[Grace] = []
         self._blamed_on_run: list[int] = []  # Survivors that a run's own error names.
         with fork_gate:
-            _states.add(self)
+            _states.add(weakref.ref(self, _states.discard))
 
     @property
     def _lock(self) -> threading.RLock:
@@ -495,6 +496,7 @@ class JobState(Nested):
             self.closed = True
             if disconnect_meter := self.before_release and self.before_release():
                 disconnect_meter()
+            self.before_release = None  # It too has a callback in Python. See _states.
             self.leave_parent()
             try:
                 survivors = self._group.close(
@@ -690,11 +692,15 @@ def _raise_for(survivors: list[int]) -> None:
         raise survivors_error(survivors)
 
 
+def _all_states() -> list[JobState]:
+    return [state for reference in _states.copy() if (state := reference())]
+
+
 @atexit.register
 def _close_all() -> None:
     def close_all() -> None:
         with fork_gate:
-            states = list(_states)
+            states = _all_states()
         with contextlib.ExitStack() as each:
             for state in states:
                 # A job around the caller keeps its limits, for children that outlive the caller.
@@ -710,5 +716,5 @@ def _close_all() -> None:
 def _disown_all() -> None:
     global _dropped
     _dropped = {}
-    for state in list(_states):
+    for state in _all_states():
         state._disown()

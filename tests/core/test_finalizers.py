@@ -1,7 +1,9 @@
 """The garbage collector may drop a job on any thread, at any moment."""
 
 import gc
+import sys
 import threading
+import weakref
 
 import pytest
 
@@ -78,3 +80,13 @@ def test_jobs_are_collected_while_other_threads_use_their_parent():
         print(tenant.closed)
     """
     assert script(code) == "True"
+
+
+def test_dropping_a_closed_job_runs_no_callback_in_which_a_ctrl_c_would_be_lost():
+    with jobctl.Job() as job:
+        state, calls = weakref.ref(job._state), []
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    del job
+    sys.setprofile(None)
+    assert state() is None and calls == ["__del__"]
