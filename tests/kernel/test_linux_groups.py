@@ -268,6 +268,8 @@ def test_after_a_run_an_oom_is_heard_before_another_handle_starts_a_command(name
         job.run(["true"])
         other.popen(["dd", "if=/dev/zero", "of=/dev/null", "bs=80M", "count=1"]).wait()
         until(lambda: job._state._tracker.oom_events)  # Any public read would go and look.
+        with job._state._lock:  # It is held from counting the OOM until the kill is over.
+            assert not job._state._owes_oom_kill
         later = other.popen(SLEEP)
         assert job.oom_events
         assert later.pid in job.pids()
