@@ -250,6 +250,24 @@ def test_the_new_scope_has_the_old_ones_weight_and_niceness_and_is_swept_by_the_
     until(lambda: systemctl("is-active", name) == "inactive")
 
 
+@pytest.mark.parametrize("settings", [[], ["Delegate=cpuset"]], ids=["cpuset off", "cpuset on"])
+def test_the_move_changes_nobodys_affinity(unit, outsider, settings):
+    code = """
+        import os, jobctl
+        os.sched_setaffinity(0, {0})
+        member = jobctl.run(["grep", "Cpus_allowed_list", "/proc/self/status"], stdout=-1, cpu=1)
+        print(os.sched_getaffinity(0), member.stdout.split()[1])
+    """
+    in_one_slice = f"--slice={uuid.uuid4().hex}.slice"
+    _, scope = in_a_scope(unit, *settings)
+    pinned = ["taskset", "-c", "0", "sh", "-c", "echo; exec sleep 600"]
+    neighbour = outsider([*scope, in_one_slice, *pinned], stdout=subprocess.PIPE)
+    neighbour.stdout.readline()
+    owner = ["systemd-run", "--quiet", "--scope", in_one_slice, *python(code)]
+    assert subprocess.check_output(owner, text=True) == "{0} b'0'\n"
+    assert os.sched_getaffinity(neighbour.pid) == {0}
+
+
 def test_a_scope_is_left_for_one_in_the_same_slice():
     scope = ["systemd-run", "--quiet", "--scope", "--slice=pin.slice"]
     said = subprocess.check_output([*scope, *python(TRY)], text=True)

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 from ..._runtime.steps import signal_mask, this_step
 from ..common import CORE, attempts, descendants
-from ..unix import descriptors, files, procfs, programs
+from ..unix import descriptors, files, procfs, programs, threads
 from . import diagnosis, hierarchy, systemd
 from .directory import LEAF, Cgroup
 from .priority import callers_weight
@@ -37,6 +37,10 @@ _LIMITS = {
     "io.max": "IOWriteBandwidthMax",
     "pids.max": "TasksMax",
 }
+
+# Not all of them, as Delegate=yes would have it. systemd would turn cpuset on for the whole slice,
+# at which Linux 6.1 resets the affinity of every process there.
+_CONTROLLERS = ("cpu", "cpuacct", "io", "memory", "pids")
 
 _STOP_SECONDS = 90  # systemd's default.
 
@@ -89,7 +93,7 @@ def move_to_own_scope(path: str) -> None:
         tasks_max = _tasks_max_to_carry(parent)
         _check_fences(path, parent)
         old = _settings_of(path)
-        with _leaving_a_keeper(name, old):
+        with _leaving_a_keeper(name, old), threads.keeping_own_affinity():
             _start_scope(name, parent, {"TasksMax": tasks_max, **_weights_to_carry(old)})
     except (ConnectionError, FileNotFoundError) as error:
         detail = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
@@ -187,7 +191,7 @@ def _start_scope(name: str, parent: str, numbers: dict[str, int]) -> None:
     properties: list[tuple[object, ...]] = [
         ("Description", "s", "jobctl's jobs and their owner"),
         ("PIDs", "au", 1, os.getpid()),
-        ("Delegate", "b", "true"),
+        ("DelegateControllers", "as", len(_CONTROLLERS), *_CONTROLLERS),
         ("CollectMode", "s", "inactive-or-failed"),
         *((setting, "t", number) for setting, number in numbers.items()),
     ]

@@ -26,6 +26,20 @@ def set_affinity(members: Members, processors: frozenset[int]) -> None:
             os.sched_setaffinity(thread, processors)
 
 
+@contextlib.contextmanager
+def keeping_own_affinity() -> Iterator[None]:
+    """Around a move of this process. Linux 6.1 resets its affinity if it gets another cpuset."""
+    before = {}
+    for thread in _threads(lambda: [os.getpid()]):
+        with contextlib.suppress(ProcessLookupError):
+            before[thread] = os.sched_getaffinity(thread)
+    yield
+    for thread in _threads(lambda: [os.getpid()]):
+        with contextlib.suppress(KeyError, ProcessLookupError):
+            if os.sched_getaffinity(thread) != before[thread]:
+                os.sched_setaffinity(thread, before[thread])
+
+
 def change_niceness(members: Members, old: int | None, new: int | None) -> None:
     """A thread that has made itself nicer stays so. None gets keener than the owner."""
     old, new = (max(os.nice(0), -20 if value is None else value) for value in (old, new))
