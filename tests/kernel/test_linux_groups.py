@@ -264,12 +264,14 @@ def test_an_owner_seldom_looks_at_a_run_that_may_exhaust_their_shared_limit(own,
 
 @needs("enforcement", "v2")
 def test_after_a_run_an_oom_is_heard_before_another_handle_starts_a_command(name):
+    def has_ended_the_tree(state):
+        with state._lock:  # A victim that is slow to die takes several tries, each under the lock.
+            return state._tracker.oom_events and not state._owes_oom_kill
+
     with jobctl.Job(name=name, memory="20Mi") as job, jobctl.Job.open(name) as other:
         job.run(["true"])
         other.popen(["dd", "if=/dev/zero", "of=/dev/null", "bs=80M", "count=1"]).wait()
-        until(lambda: job._state._tracker.oom_events)  # Any public read would go and look.
-        with job._state._lock:  # It is held from counting the OOM until the kill is over.
-            assert not job._state._owes_oom_kill
+        until(lambda: has_ended_the_tree(job._state))  # Any public read would go and look.
         later = other.popen(SLEEP)
         assert job.oom_events
         assert later.pid in job.pids()
