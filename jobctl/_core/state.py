@@ -239,6 +239,7 @@ class JobState(Nested):
         """Call in a step, before a job that was made for one run is handed to anyone else."""
         with self._lock, contextlib.suppress(OSError, RuntimeError):  # Its run tries again.
             was_private, self._is_private = self._is_private, False
+            self._group.share()
             if was_private and self._slot and not self.closed:
                 self._slot.stops = self._last_stops()
             self.stay_informed()
@@ -561,6 +562,8 @@ class JobState(Nested):
                 if release:
                     release()
 
+        if self._is_private:
+            return change()
         return self.parent._exclusively(timeout, locked) if self.parent else locked()
 
     def _let_go(self, role: Role) -> str | None:

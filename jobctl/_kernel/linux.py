@@ -36,7 +36,7 @@ def create_group(settings: Settings, parent: Group | None) -> Group:
         if not procfs.is_ours():
             raise unsupported("make a job", "it needs a /proc of this pid namespace. Mount one.")
         if parent is None or isinstance(parent, job.CgroupJob):
-            return job.create_group(settings.name, parent)
+            return job.create_group(settings, parent)
         raise unsupported("make a job", "its parent has no cgroup.")
     except UnsupportedError as error:
         if isinstance(parent, job.CgroupJob):  # It would be outside its parent's limits.

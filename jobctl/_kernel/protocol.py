@@ -171,6 +171,9 @@ class Group(ABC):
         """How often the job's own pid limit has refused one, as of the last ``reports``."""
         return None
 
+    def share(self) -> None:  # noqa: B027
+        """It is private no longer."""
+
     def listen(self) -> None:  # noqa: B027
         """From now on, also report what only a watcher wants and costs something to find."""
 

@@ -39,9 +39,11 @@ def check(sample, user_ns, system_ns, **others):
 
 def read_files(kind, folder, texts):
     """Run the real meter on ordinary files."""
+    (folder / "cpu.stat").unlink(missing_ok=True)  # An earlier test's.
     for name, text in texts.items():
         (folder / name).write_text(text)
     group = types.SimpleNamespace(file=lambda name: f"{folder}/{name}", has=texts.__contains__)
+    group.path = str(folder)
     tree = types.SimpleNamespace(home=group, groups={"cpuacct": group}, controller=lambda _: group)
     source = accounting.Counters(lambda: kind.memory_counters(tree), kind.time_units)
     source.open(kind.cpu_counters(tree))

@@ -18,6 +18,7 @@ assert sys.platform == "linux"
 from ..unix import files
 
 PREFIX = "jobctl-"
+UNNAMED = f"{PREFIX}."  # What follows is random. No user's name starts with a dot.
 LEAF = "jobctl.leaf"
 
 _ABSENT = (errno.ENOENT, errno.ENODEV)
@@ -42,6 +43,7 @@ class Cgroup:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self._is_unique = path.rpartition("/")[2].startswith(UNNAMED)  # Then the path will do.
         self.inode = os.stat(path).st_ino
 
     def exists(self) -> bool:
@@ -72,7 +74,8 @@ class Cgroup:
                 texts.append(files.read(f"{self.path}/{name}", is_list=False))
             except FileNotFoundError:
                 texts.append("")
-        self.check()
+        if not (self._is_unique and all(texts)):
+            self.check()
         return texts
 
     def write(self, name: str, value: object) -> None:
@@ -123,6 +126,10 @@ class Cgroup:
         return found - {0}  # 0 stands for a process that our pid namespace cannot see.
 
     def remove(self) -> None:
+        if self._is_unique:
+            with contextlib.suppress(OSError):  # It has subgroups, or the walk will say what else.
+                os.rmdir(self.path)
+                return
         for path in reversed(walk(self.path, is_urgent=True, inode=self.inode)):
             with if_present():
                 os.rmdir(path)

@@ -10,7 +10,7 @@ import sys
 assert sys.platform == "linux"
 
 from ..unix import files
-from .directory import PREFIX, walk
+from .directory import PREFIX, UNNAMED, walk
 
 UNIFIED = ""  # The one hierarchy of v2, under the name that /proc/PID/cgroup gives it.
 V1_CONTROLLERS = ("memory", "cpuacct", "cpu", "pids", "freezer")
@@ -102,7 +102,7 @@ def named_groups() -> dict[str, dict[str, list[str]]]:
     for controller, (point, _) in _mounts().items():
         for path in walk_once(point):
             folder = os.path.basename(path)
-            if folder.startswith(PREFIX) and not folder.startswith(f"{PREFIX}."):
+            if folder.startswith(PREFIX) and not folder.startswith(UNNAMED):
                 name = folder.removeprefix(PREFIX)
                 found.setdefault(name, {}).setdefault(controller, []).append(path)
     return found

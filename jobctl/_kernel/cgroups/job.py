@@ -16,7 +16,7 @@ from typing import Any
 
 from ..._values.records import IoUsage, MemoryUsage, ProcessUsage
 from ..common import attempts, new_key
-from ..protocol import Group, Report, Start
+from ..protocol import Group, Report, Settings, Start
 from ..unix import descriptors, files, procfs, signals, spawning, watchdog
 from ..unix.descriptors import Descriptor
 from . import assign, diagnosis, hierarchy, placement, registry
@@ -30,11 +30,11 @@ from .oom_events import OomEvents
 _LAST_STOP = "user.jobctl.stop"
 
 
-def create_group(name: str | None, parent: CgroupJob | None) -> CgroupJob:
+def create_group(settings: Settings, parent: CgroupJob | None) -> CgroupJob:
     def make(key: int) -> CgroupJob:
-        group = CgroupJob(
-            key, *registry.create(name, parent.controls if parent else None), owns=True
-        )
+        tree, claim = registry.create(settings.name, parent.controls if parent else None)
+        tree.is_private = settings.is_private
+        group = CgroupJob(key, tree, claim, owns=True)
         if parent is None:
             with contextlib.suppress(OSError):  # With no cpu controller, niceness counts as it is.
                 group.controls.compete_as_the_owner()
@@ -77,7 +77,7 @@ class CgroupJob(Group):
             if owns:
                 self._give_order("end")
                 claim.sign()
-                claim.may_lose_members = True
+                claim.may_lose_members = not tree.is_private
             self._events = OomEvents(tree, self.key)
             self._events.arm(is_new=owns)
             self.meter_source.open(tree.cpu_counters())
@@ -116,6 +116,8 @@ class CgroupJob(Group):
                 fcntl.flock(running.fileno(), fcntl.LOCK_UN)
             running.close()
 
+        if self.controls.is_private:
+            return lambda: None
         running = descriptors.open_file(self.controls.home.file("cgroup.procs"))
         if not _try_lock(running):
             running.close()
@@ -146,6 +148,8 @@ class CgroupJob(Group):
 
     def spawn(self, args: Any, options: dict[str, Any], start: Start) -> Popen[Any]:
         def join(pid: int) -> None:
+            if self._events and self.controls.is_private and self.controls.may_limit("memory"):
+                self._events.arm(is_new=True)  # It had no limit when it was made.
             until_exec.enter_context(self.controls.sparing_the_owner())
             assign.add_new(self.controls, pid)
 
@@ -209,6 +213,9 @@ class CgroupJob(Group):
         with contextlib.suppress(OSError, ValueError):
             return int(os.getxattr(self.controls.home.path, _LAST_STOP))
         return 0
+
+    def share(self) -> None:
+        self.controls.is_private = False
 
     def listen(self) -> None:
         if self._events:
@@ -283,11 +290,10 @@ class CgroupJob(Group):
 
     def _clear_enclosing_job(self) -> None:
         """Remove a closed ``limit_self`` job whose directory stayed because this job was in it."""
-        paths = {name: os.path.dirname(group.path) for name, group in self.controls.groups.items()}
-        home = next(iter(paths.values()))
+        home, groups = os.path.dirname(self.controls.home.path), self.controls.groups
         with contextlib.suppress(OSError):
             if is_job(home) and is_detached(home):
-                registry.clear_if_stale(paths)
+                registry.clear_if_stale({n: os.path.dirname(g.path) for n, g in groups.items()})
 
 
 def _own_peak(pid: int) -> int:

@@ -50,6 +50,8 @@ class CgroupControls(CpuSharing):
         self.directories = list({group.path: group for group in groups.values()}.values())
         self.home = self.directories[0]
         self.shares_callers_limit = False  # Whether the tightest memory limit holds us too.
+        self.is_private = False  # Whether it is for one run, and nobody else can reach it.
+        self._capped: set[str] = set()  # The controllers in which it has ever set a limit.
 
     @staticmethod
     @abc.abstractmethod
@@ -124,6 +126,10 @@ class CgroupControls(CpuSharing):
         group = self.controller("memory")
         return self.memory_of(group) if group else None
 
+    def may_limit(self, controller: str) -> bool:
+        """False if it certainly has no limit there, which saves reading one."""
+        return not self.is_private or controller in self._capped
+
     def _group_in(self, controller: str) -> Cgroup | None:
         """On v2, whether or not that controller is enabled."""
         return self.groups.get(controller) or self.groups.get(hierarchy.UNIFIED)
@@ -159,8 +165,8 @@ class CgroupControls(CpuSharing):
 
     def _limited_jobs(self) -> list[Cgroup]:
         """Those of this job and the ones around it that have a memory limit."""
-        group = self._group_in("memory")
-        return list(filter(self.memory_of, (group, *group.enclosing_jobs()))) if group else []
+        own = self._group_in("memory") if self.may_limit("memory") else None
+        return list(filter(self.memory_of, filter(None, (own, *self._around("memory")))))
 
     def set_oom_scores(self, pids: list[int]) -> None:
         """For processes that have just joined."""
@@ -203,6 +209,8 @@ class CgroupControls(CpuSharing):
     def _set(self, action: str, controller: str, values: dict[str, object]) -> None:
         """Write files in order and read each back. If one fails, put the earlier ones back."""
         group = self._require(action, controller)
+        if action.startswith("cap "):
+            self._capped.add(controller)
         with contextlib.ExitStack() as undo:
             undo.callback(self._copy_limits)
             for name, value in values.items():

@@ -32,6 +32,10 @@ class OomEvents:
         self.close()
         if (memory := self._memory) is None:
             return
+        if not self.controls.may_limit("memory"):
+            # There is nothing to hear yet. But a kernel that could never tell is refused now.
+            os.stat(f"{memory.path}/memory.{'events' if hierarchy.is_unified() else 'oom_control'}")
+            return
         if hierarchy.is_unified():
             self._sources = [descriptors.open_file(memory.file("memory.events"))]
         else:
@@ -54,6 +58,8 @@ class OomEvents:
             port().wake()
 
     def _count_ooms(self, memory: Cgroup) -> int:
+        if not self.controls.may_limit("memory"):
+            return 0
         if not (self._sources and all(source.is_open() for source in self._sources)):
             self.arm(is_new=False)
         if hierarchy.is_unified():
@@ -70,7 +76,7 @@ class OomEvents:
         return self._ooms
 
     def count_refused_forks(self) -> int:
-        group = self.controls.controller("pids")
+        group = self.controls.controller("pids") if self.controls.may_limit("pids") else None
         if group is None or not group.number("pids.max"):
             return self._refused_forks or 0
         if local := group.counters("pids.events.local"):

@@ -13,7 +13,7 @@ assert sys.platform == "linux"
 from ..._runtime.steps import shielded
 from ..common import name_is_taken, no_such_job
 from . import diagnosis, hierarchy, placement
-from .directory import PREFIX, Cgroup, if_present, is_job, walk
+from .directory import PREFIX, UNNAMED, Cgroup, if_present, is_job, walk
 from .limits import CgroupControls
 from .liveness import Claim, has_live_owner, held_here, is_detached, is_held
 from .v1 import V1Controls
@@ -44,10 +44,10 @@ def create(name: str | None, parent: CgroupControls | None) -> tuple[CgroupContr
 
 
 def _create(name: str | None, bases: dict[str, str]) -> tuple[CgroupControls, Claim]:
-    _sweep(bases)
+    if name or _holds_others(next(iter(bases.values()))):
+        _sweep(bases)
     _sweep_earlier_scopes(*bases.items())
-    # No user's name starts with a dot.
-    directory = PREFIX + (name or f".{os.getpid()}-{os.urandom(4).hex()}")
+    directory = PREFIX + name if name else f"{UNNAMED}{os.getpid()}-{os.urandom(4).hex()}"
     paths = {controller: f"{base}/{directory}" for controller, base in bases.items()}
     home, *others = dict.fromkeys(paths.values())
     claim = _make_home(home)
@@ -77,10 +77,14 @@ def _make_home(path: str) -> Claim:
             claim.release()
 
 
+def _holds_others(base: str) -> bool:
+    """Whether a subgroup is not one of our jobs. Each adds a link, and listing them is slow."""
+    ours = sum(claim.path.rpartition("/")[0] == base for claim in held_here())
+    return os.stat(base).st_nlink > 2 + ours
+
+
 def _sweep(bases: dict[str, str]) -> None:
     base = next(iter(bases.values()))
-    if os.stat(base).st_nlink == 2:  # It has no subgroup, and a listing takes ten times as long.
-        return
     ours = {claim.path for claim in held_here()}
     for directory in os.listdir(base):
         if directory.startswith(PREFIX) and f"{base}/{directory}" not in ours:

@@ -89,7 +89,8 @@ class V1Controls(CgroupControls):
     def _remove(self) -> list[int]:
         # The kernel goes on counting a removed group's quota until it has freed that group, and
         # meanwhile refuses to lower the quota of any group above it.
-        for group in cpu.subtree() if (cpu := self.controller("cpu")) else ():
+        groups = cpu.subtree() if (cpu := self.controller("cpu")) else []
+        for group in groups if self.may_limit("cpu") else groups[1:]:
             with contextlib.suppress(OSError):  # That is no reason to leave the group there.
                 files.exchange(f"{group.path}/{_QUOTA}", -1)
         return super()._remove()
@@ -181,13 +182,11 @@ class V1Controls(CgroupControls):
         # The total is exact but the split is in ticks, so user time takes the remainder.
         times, cpu = self.groups["cpuacct"], self.controller("cpu")
         sources = [
-            (times.file("cpuacct.stat"), {"system": sample.SYSTEM_TICKS}),
-            (times.file("cpuacct.usage"), {"": sample.USER}),
+            (f"{times.path}/cpuacct.stat", {"system": sample.SYSTEM_TICKS}),
+            (f"{times.path}/cpuacct.usage", {"": sample.USER}),
         ]
-        if cpu and cpu.has("cpu.stat"):
-            sources.append(
-                (cpu.file("cpu.stat"), {**THROTTLING, "throttled_time": sample.THROTTLED})
-            )
+        if cpu and os.path.exists(path := f"{cpu.path}/cpu.stat"):
+            sources.append((path, {**THROTTLING, "throttled_time": sample.THROTTLED}))
         return sources
 
     def memory_counters(self) -> list[Source]:

@@ -27,7 +27,8 @@ from . import descriptors, files, procfs, watchdog
 from .descriptors import Descriptor
 from .terminals import OwnTerminal
 
-_libc = ctypes.CDLL(None)
+# Only the spawn itself waits. The rest keep the GIL, which costs more to hand over than they take.
+_libc, _waiting_libc = ctypes.PyDLL(None), ctypes.CDLL(None)
 _Opaque = ctypes.c_uint64 * 64  # Room for any C library's attributes, or its file actions.
 _WORD_BITS = 8 * ctypes.sizeof(ctypes.c_ulong)
 _SignalSet = ctypes.c_ulong * (1024 // _WORD_BITS)
@@ -208,7 +209,7 @@ class FifoGate:
         raise Impossible
 
     def create_child(self) -> None:
-        self.error = _libc.posix_spawn(*self._arguments)
+        self.error = _waiting_libc.posix_spawn(*self._arguments)
 
     def wait_for_child(self, timeout: float) -> bool:
         if descriptors.poll({self._reader.fileno(): descriptors.READ}, timeout):

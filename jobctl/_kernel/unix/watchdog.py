@@ -14,6 +14,7 @@ import ctypes
 import functools
 import os
 import sys
+from typing import Any
 
 assert sys.platform != "win32"
 
@@ -191,6 +192,7 @@ class _Watchdog:
             # Not the mmap module, which keeps a descriptor and would close it whoever had it.
             mapped = _mmap(None, size, _READ_AND_WRITE, _SHARED, table.number, 0)
             self._address = _checked("mmap", mapped)
+            self._table: Any = (ctypes.c_char * size).from_address(self._address)
             undo.callback(_libc.munmap, self._address, size)
             reader, self._pipe = descriptors.pipe()
             always.callback(reader.close)
@@ -213,19 +215,19 @@ class _Watchdog:
         else:
             return False
         self._offsets[order] = offset
-        ctypes.memmove(self._address + offset, order.text, len(order.text))
+        self._table[offset : offset + len(order.text)] = order.text
         return True
 
     def remove(self, order: Order) -> None:
         if (offset := self._offsets.pop(order, None)) is not None:
-            ctypes.memset(self._address + offset, ord(" "), len(order.text))
+            self._table[offset : offset + len(order.text)] = b" " * len(order.text)
             self._free[len(order.text)].append(offset)
 
     def orders(self) -> list[Order]:
         return list(self._offsets)
 
     def dismiss(self) -> None:
-        ctypes.memset(self._address, ord(" "), self._size)
+        self._table[:] = b" " * self._size
         self.let_go()
 
     def let_go(self) -> None:
