@@ -2,17 +2,21 @@
 
 python -m benchmarks.queueing [COMMANDS]
 
-Each is timed as a whole program, with its own start. It needs `parallel`.
+Each is timed as a whole program, with its own start, and jobctl's source is compiled first, as
+installing it would. It needs `parallel`.
 """
 
+import compileall
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import jobctl
 from benchmarks.timing import row
 
-ROUNDS = 5
+ROUNDS = 15
 OURS = """
 import sys
 from jobctl.scheduler import Scheduler
@@ -30,6 +34,7 @@ def timed(command: list[str], count: int) -> tuple[float, float]:
 
 
 def main(count: int) -> None:
+    compileall.compile_dir(Path(jobctl.__file__).parent, quiet=2)
     slots = str(len(os.sched_getaffinity(0)))
     commands = [sys.executable, "-c", OURS, slots], ["parallel", "-j", slots, "-N0", "true"]
     rounds = [[timed(command, count) for command in commands] for _ in range(ROUNDS)]

@@ -27,13 +27,6 @@ _BRIEF_SECONDS = 0.003
 _LOADING_SECONDS = 60  # What the imports of a call with a timeout may take, besides that timeout.
 
 
-class _Unattended(Step):
-    """A run's only requests here are warnings, and the pool's thread is busy with the pipes."""
-
-    def ask(self, request: Callable[[], Any]) -> None:
-        request()
-
-
 class _Silent(Step):
     """The pool has already given the warnings about its limits."""
 
@@ -51,8 +44,9 @@ class WarmWorker:
             self._worker = shielded(lambda: Worker(options, for_job, is_warm=True))
             stack.callback(self._worker.close)
             self._ended: RunResult | BaseException | None = None
-            self._step = _Unattended(self._run)
-            self._step.callers_mask = signal_mask
+            # A run's only requests here are warnings, and the pool's thread is busy with the pipes.
+            self._step = Step(self._run)
+            self._step.has_caller, self._step.callers_mask = False, signal_mask
             self._step.start()
             stack.callback(self._step.join)
             stack.callback(self._step.abandon)

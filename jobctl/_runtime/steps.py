@@ -98,7 +98,8 @@ class Step:
         self._notify = notify or self._changed.ring
         self._started: list[int] = []
         self.callers_thread = _thread.get_native_id()
-        self.is_inline = False
+        self.is_inline = False  # It runs on the host's thread, for want of another.
+        self.has_caller = True  # With none, it serves its own requests.
         self._value: Any = None
         self._error: list[BaseException] = []
 
@@ -188,7 +189,7 @@ class Step:
 
     def ask(self, request: Callable[[], Any]) -> None:
         """From the step: have the caller run ``request``. One at a time."""
-        if self.is_inline:
+        if self.is_inline or not self.has_caller:
             request()
         else:
             self.request = request
@@ -231,6 +232,15 @@ def current_step() -> Step | None:
     return _steps.get(_thread.get_ident())
 
 
+def callers_mask() -> Iterable[int] | None:
+    """What a step that began here would have as its ``callers_mask``."""
+    if step := current_step():
+        return step.callers_mask
+    if are_green() or not hasattr(_signal, "pthread_sigmask"):
+        return None
+    return _signal.pthread_sigmask(_signal.SIG_BLOCK, ())  # type: ignore[no-any-return]
+
+
 def are_green() -> bool:
     """Whether gevent or eventlet has taken over threads or subprocesses."""
     modules = f"{_thread.start_new_thread.__module__} {subprocess.Popen.__module__}"
@@ -247,6 +257,14 @@ def is_forking() -> bool:
 def shielded(function: Callable[[], T]) -> T:
     """Call ``function`` where no signal handler runs."""
     return function() if current_step() else Step(function).run()
+
+
+def shielded_here(function: Callable[[], T], callers_mask: Iterable[int] | None) -> T:
+    """``shielded``, on a thread from ``start_thread``. That takes no signal, so needs no other."""
+    step = Step(function)
+    step.has_caller, step.callers_mask = False, callers_mask
+    step._main()
+    return step.result()  # type: ignore[no-any-return]
 
 
 def shielded_or_later(function: Callable[[], T], default: T) -> T:

@@ -1,10 +1,27 @@
 """Running many commands on one machine, each admitted by its requests and held to its limits."""
 
+from typing import TYPE_CHECKING
+
 from ._isolator import Isolator
-from ._manifest import Container, Manifest, Pod, load_manifest
 from ._node import UnschedulableError
 from ._scheduler import Scheduler
 from ._task import Task
+
+if TYPE_CHECKING:
+    from ._manifest import Container, Manifest, Pod, load_manifest
+else:
+
+    def __getattr__(name: str) -> object:
+        """Reading manifests takes a quarter as long to import as all the rest."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _manifest
+
+        return getattr(_manifest, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Container",
@@ -18,5 +35,5 @@ __all__ = [
 ]
 
 # Tracebacks, help() and pickles show the name that users import.
-for _name in __all__:
+for _name in globals().keys() & __all__:
     globals()[_name].__module__ = __name__

@@ -1,16 +1,18 @@
-"""One process's side of a scheduler: its queue, what is in use, and a thread for each task.
+"""One process's side of a scheduler: its queue, what is in use, and a thread for each that runs.
 
 Its methods are called on jobctl's threads, where no signal handler runs: in steps, and on the
 tasks' own threads. No task's future is touched under its lock, since a caller may hold that one's.
 """
 
 import contextlib
+import functools
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 
 from .. import Quantity, RunResult
-from .._runtime.steps import Bell, Step, in_caller, signal_mask, start_thread, this_step
+from .._runtime.steps import Bell, Step, in_caller, shielded, signal_mask, start_thread, this_step
 from . import _descriptors
 from ._admission import IN_TURN, Admission, Pool, Ticket
 from ._isolator import Isolator
@@ -32,12 +34,14 @@ class Ledger:
         self._starting: set[Task] = set()  # Of those, any that have yet to open their descriptors,
         self._stalled: set[Task] = set()  # and any that found none.
         self._is_short_of_descriptors = self._is_polling = False
+        self._arrivals: deque[Task] = deque()  # See ``submit``.
         self._copies = Copies()
         self._emptied = Bell()
 
     def tasks(self) -> list[Task]:
         """For any thread."""
-        return list(self._tickets.copy())
+        arrivals = self._arrivals.copy()  # First, since each gets its ticket before it leaves.
+        return list(self._tickets.copy() | dict.fromkeys(arrivals))
 
     def used(self, pools: Mapping[str, Pool]) -> dict[str, Quantity]:
         with self._lock:
@@ -45,6 +49,7 @@ class Ledger:
 
     def pending_reason(self, task: Task) -> str | None:
         with self._lock:
+            self._enqueue()
             if task in self._stalled:
                 return _descriptors.WAITING_REASON
             if task not in self._waiting:
@@ -57,7 +62,23 @@ class Ledger:
             raise ValueError("the scheduler is closed")
 
     def submit(self, task: Task) -> None:
-        task._signal_mask = this_step().callers_mask
+        """For any thread. A step costs more than all the rest, and a long queue needs none.
+
+        A task cannot start before an older one of its size. So while such a one waits, this one is
+        only left in ``_arrivals``, where it is found once that one has left the queue.
+        """
+        plan = task._plan
+        is_behind = functools.partial(self._admission.is_waiting, plan.demand, plan.quota)
+        if self.is_closed or task._streams.needs_copies or not is_behind():
+            shielded(lambda: self._submit(task))
+            return
+        self._arrivals.append(task)
+        if self.is_closed or not is_behind():  # Since the first look.
+            shielded(self._admit)
+            if task not in self._tickets and not task.done():
+                self.check_open()
+
+    def _submit(self, task: Task) -> None:
         with contextlib.ExitStack() as undo:
             undo.callback(task._drop_inputs)
             task._streams.hold(self._copies)
@@ -67,12 +88,19 @@ class Ledger:
             undo.pop_all()
         self._admit()
 
-    def _enqueue(self, task: Task) -> None:
-        self._tickets[task] = self._admission.enqueue(task, task._plan.demand, task._plan.quota)
-        self._waiting.add(task)
+    def _enqueue(self, *tasks: Task) -> None:
+        """Give tickets to the arrivals, and then to these. Needs the lock."""
+        self._arrivals += tasks
+        while self._arrivals:
+            if not self.is_closed:
+                task, plan = self._arrivals[0], self._arrivals[0]._plan
+                self._tickets[task] = self._admission.enqueue(task, plan.demand, plan.quota)
+                self._waiting.add(task)
+            self._arrivals.popleft()
 
     def cancel(self, task: Task) -> None:
         with self._lock:
+            self._enqueue()
             if task not in self._waiting:
                 return
             self._waiting.remove(task)
@@ -93,7 +121,7 @@ class Ledger:
         step.on_abandon = self._emptied.ring
         while wait_for_tasks and not step.abandoned:
             with self._lock:
-                if not self._tickets:  # Until then, a callback may submit more.
+                if not (self._tickets or self._arrivals):  # Until then, a callback may submit more.
                     self.is_closed = True
                     return
             self._emptied.wait()
@@ -105,6 +133,7 @@ class Ledger:
     def _end_all(self) -> None:
         """All graces run at once, and an interruption cuts them short."""
         with self._lock:
+            self._enqueue()
             self.is_closed, running = True, list(self._holding)
         graces = [Step(task._end_tree) for task in running if task._has_grace]
         this_step().on_abandon = lambda: _abandon(graces)
@@ -122,25 +151,31 @@ class Ledger:
 
     def _admit(self) -> None:
         """Start all that fit now."""
-        while True:
-            with self._lock:
-                self._is_short_of_descriptors = False
-                admitted = []
+        self._launch(self._next_tasks())
+
+    def _next_tasks(self) -> list[Task]:
+        """Admit all that fit now. They are the caller's to run."""
+        with self._lock:
+            self._is_short_of_descriptors = False
+            admitted = []
+            while True:
+                self._enqueue()
                 for task in () if self.is_closed else self._admission.admit(self._may_start):
                     self._waiting.remove(task)
                     self._holding.add(task)
                     self._starting.add(task)
                     task._mark_admitted(True)
                     admitted.append(task)
-                must_poll = self._is_short_of_descriptors and not self._is_polling
-                self._is_polling |= must_poll
-            if must_poll:
-                try:
-                    start_thread("jobctl-descriptors", self._poll_descriptors)
-                except RuntimeError:
-                    self._is_polling = False
-            if all([self._launch(task) for task in admitted]):  # noqa: C419  # Each of them.
-                return
+                if not self._arrivals:  # One may have counted on a task that has just been taken.
+                    break
+            must_poll = self._is_short_of_descriptors and not self._is_polling
+            self._is_polling |= must_poll
+        if must_poll:
+            try:
+                start_thread("jobctl-descriptors", self._poll_descriptors)
+            except RuntimeError:
+                self._is_polling = False
+        return admitted
 
     def _may_start(self) -> bool:
         self._is_short_of_descriptors = bool(self._stalled) or not self._has_descriptors()
@@ -150,14 +185,14 @@ class Ledger:
         is_alone = len(self._holding) <= len(self._stalled)
         return _descriptors.have_room(starting=len(self._starting), is_alone=is_alone)
 
-    def _launch(self, task: Task) -> bool:
-        try:
-            start_thread("jobctl-task", lambda: self._run(task))
-        except RuntimeError as error:  # The system has no more threads.
-            self._release(task)
-            self._resolve(task, error)
-            return False
-        return True
+    def _launch(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            try:
+                start_thread("jobctl-task", functools.partial(self._work, [task]))
+            except RuntimeError as error:  # The system has no more threads.
+                self._release(task)
+                self._resolve(task, error)
+                tasks += self._next_tasks()
 
     def _poll_descriptors(self) -> None:
         while True:
@@ -175,7 +210,12 @@ class Ledger:
         with self._lock:
             self._starting -= started
 
-    def _run(self, task: Task) -> None:
+    def _work(self, tasks: list[Task]) -> None:
+        while tasks:
+            tasks = self._run(tasks.pop())
+
+    def _run(self, task: Task) -> list[Task]:
+        """Returns one that has been admitted in its place, which saves starting a thread."""
         outcome: RunResult | BaseException
         try:
             outcome = self._execute(task)
@@ -183,11 +223,16 @@ class Ledger:
             outcome = error
         self._release(task)
         is_queued = isinstance(outcome, RunResult) and self._retry(task, outcome)
-        try:
-            self._admit()  # Before the callbacks, which may be slow.
-        finally:
-            if not is_queued:
-                self._resolve(task, outcome)
+        admitted = self._next_tasks()
+        self._launch(admitted[1:])
+        if is_queued:
+            return admitted[:1]
+        if task._finish_quietly(outcome):
+            self._forget(task)
+            return admitted[:1]
+        self._launch(admitted[:1])  # A callback may be slow, or wait for that very task.
+        self._resolve(task, outcome)
+        return []
 
     def _retry(self, task: Task, result: RunResult) -> bool:
         # With no event of its own it met a parent's limit, and a higher one would not help.
@@ -203,9 +248,8 @@ class Ledger:
 
     def _execute(self, task: Task) -> RunResult:
         while True:
-            with signal_mask(task._signal_mask):
-                if result := task._execute(self._isolators):
-                    return result
+            if result := task._execute(self._isolators):
+                return result
             with self._lock:
                 self._starting.discard(task)
                 self._stalled.add(task)

@@ -3,12 +3,11 @@
 import errno
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .. import Quantity, Resources, UnenforcedLimitWarning, UnsupportedError
 from .._values.quantity import Amount
-from . import _mesos, _quotas
+from . import _quotas
 from ._admission import Amounts, Demand, Pool
 from ._checks import blamed, checked_amounts
 from ._isolator import Isolator, KernelIsolator
@@ -21,8 +20,7 @@ class UnschedulableError(ValueError):
     """The task could not start even if nothing else were running."""
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(NamedTuple):
     quota: str | None  # The namespace, if it has one.
     demand: Demand
     resources: Resources
@@ -156,8 +154,10 @@ def _claim(owners: dict[str, Isolator], names: Iterable[str], by: Isolator, verb
 def _read_capacity(capacity: str | Mapping[str, Amount] | None) -> dict[str, Quantity]:
     if not isinstance(capacity, str):
         return _checked("capacity", capacity)
+    from ._mesos import read_resources  # It needs json and difflib, which are slow to import.
+
     with blamed("capacity"):
-        return _mesos.read_resources(capacity)
+        return read_resources(capacity)
 
 
 def _checked(title: str, amounts: Mapping[str, Amount] | None) -> dict[str, Quantity]:

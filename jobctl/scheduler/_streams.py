@@ -11,7 +11,6 @@ import stat
 import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from . import _descriptors
@@ -48,13 +47,10 @@ else:
         return number
 
 
-@dataclass(eq=False)
 class _Copy:
-    number: int
-    key: object
-    status: os.stat_result
-    offset: int | None  # At submit, if it is a regular file.
-    holders: int = 0
+    def __init__(self, number: int, key: object, status: os.stat_result, offset: int | None):
+        self.number, self.key, self.status, self.holders = number, key, status, 0
+        self.offset = offset  # At submit, if it is a regular file.
 
 
 class Copies:
@@ -107,6 +103,10 @@ class Streams:
                 self._numbers[name] = stream
         # The command knows these by their numbers, so no copy would do.
         self._passed = [(number, os.fstat(number)) for number in options.get("pass_fds", ())]
+
+    @property
+    def needs_copies(self) -> bool:
+        return bool(self._numbers)
 
     def hold(self, copies: Copies) -> None:
         """Call in a step."""

@@ -1,10 +1,11 @@
 """One command under a scheduler: its future, and its life from admission to result."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from .. import CallResult, Job, Quantity, RunResult
@@ -15,7 +16,7 @@ from .._run.call import call
 from .._run.one_shot import _OneRunJob
 from .._run.pickling import PickledCall
 from .._runtime.futures import SafeFuture, inherited_error
-from .._runtime.steps import shielded
+from .._runtime.steps import callers_mask, shielded, shielded_here, signal_mask
 from ._descriptors import is_shortage
 from ._isolator import Isolator
 from ._node import Plan
@@ -52,7 +53,7 @@ class Task(SafeFuture[RunResult]):
         self._job: Job | None = None
         self._attempts: list[RunResult] = []
         self._is_killed = self._has_spoken = False
-        self._signal_mask: Iterable[int] | None = None  # The submitter's, for the command.
+        self._signal_mask = callers_mask()  # The submitter's, for the command.
 
     def __repr__(self) -> str:
         name = f"at {id(self):#x}" if self._name is None else repr(self._name)
@@ -129,11 +130,15 @@ class Task(SafeFuture[RunResult]):
         ``None`` means that it has not started, for want of descriptors, and can be tried again.
         """
         results: list[RunResult] = []
+        run = functools.partial(self._run_command, isolators, results)
         try:
-            if isolators:  # They are users' code, which does not belong in a step.
-                self._run_command(isolators, results)
-            else:  # One step, in place of one each to make, run and close the job.
-                shielded(lambda: self._run_command((), results))
+            # Users' code does not belong in a step. An isolator's runs between the job's own steps,
+            # and a callback in this thread while it waits for the one that does everything.
+            if isolators or any(map(callable, self._options.values())):
+                with signal_mask(self._signal_mask):
+                    run() if isolators else shielded(run)
+            else:
+                shielded_here(run, self._signal_mask)
         except OSError as error:
             # Once a command has started, such an error can only be a callback's or an isolator's.
             if results or self._has_spoken or not is_shortage(error):
@@ -196,6 +201,13 @@ class Task(SafeFuture[RunResult]):
             self.set_exception(outcome)
         else:
             self.set_result(outcome)
+
+    def _finish_quietly(self, outcome: RunResult | BaseException) -> bool:
+        """The same, unless that would run a callback."""
+        with self._condition:
+            if is_quiet := not self._done_callbacks:
+                self._finish(outcome)
+        return is_quiet
 
     def _drop_inputs(self) -> None:
         """A task that is kept need not keep its input or its parent."""

@@ -50,6 +50,20 @@ def test_an_interrupted_submit_runs_its_command_once_or_not_at_all(tmp_path):
             assert log.read_text() == "ran\n" if log.exists() else not was_queued
 
 
+def test_so_does_one_that_has_to_queue(gates, tmp_path):
+    node = gates.scheduler(capacity={"cpu": 1})
+    holder, _ = gates.submit(cpu(1)), node.submit(NOTHING, resources=cpu(1))
+    expected = {}
+    for place, handler in enumerate(handlers()):
+        before = len(node.tasks())
+        with interrupted_by(handler):
+            node.submit(["sh", "-c", 'echo >> "$0"', tmp_path / str(place)], resources=cpu(1))
+        expected |= {str(place): "\n"} if len(node.tasks()) > before else {}
+    gates.finish(holder)
+    assert_is_idle_and_works(node)
+    assert {log.name: log.read_text() for log in tmp_path.iterdir()} == expected != {}
+
+
 def test_an_interrupted_cancel_does_all_or_nothing(gates):
     node = gates.scheduler(capacity={"cpu": 1})
     holder = gates.submit(cpu(1))

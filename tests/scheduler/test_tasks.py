@@ -14,7 +14,7 @@ import pytest
 import jobctl
 from jobctl.scheduler import Isolator, Scheduler
 from tests.lane import has, needs
-from tests.scheduler.gates import NOTHING, PATIENCE, cpu, echo, python, started
+from tests.scheduler.gates import NOTHING, PATIENCE, cpu, echo, python, started, until
 
 pytestmark = needs("jobs")
 
@@ -120,6 +120,61 @@ def test_a_pending_task_holds_no_thread_and_can_be_cancelled(gates):
     assert all(task.cancel() for task in tasks)
     assert concurrent.futures.wait(tasks, timeout=0).not_done == set()
     assert (node.tasks(), tasks[0].pending_reason) == ([holder], None)
+
+
+def test_tasks_that_queue_behind_their_like_are_pending_at_once_and_keep_their_order(gates):
+    node = gates.scheduler(capacity={"cpu": 1})
+    holder = gates.submit(cpu(1))
+    sizes = [1, 1, 1, "900m", 1, "900m", "900m", 1]
+    tasks = [node.submit(NOTHING, resources=cpu(size)) for size in sizes]
+    assert node.tasks() == [holder, *tasks]
+    assert "in use" in tasks[-1].pending_reason
+    last = node.submit(NOTHING, resources=cpu(1))
+    assert last.cancel()
+    gates.finish(holder)
+    order = [task.result(PATIENCE).started_at for task in tasks]
+    assert order == sorted(order)
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_task_is_not_stranded_if_the_queue_empties_during_its_submit(gates, monkeypatch, closes):
+    node = gates.scheduler(capacity={"cpu": 1})
+    holder, older = gates.submit(cpu(1)), node.submit(NOTHING, resources=cpu(1))
+    admission = node._ledger()._admission
+
+    def answer_late(*size):
+        monkeypatch.undo()
+        answer = admission.is_waiting(*size)
+        if not holder.done():
+            gates.finish(holder)
+            older.result(PATIENCE)
+            node.__exit__(None, None, None) if closes else until(lambda: not node.tasks())
+        return answer
+
+    monkeypatch.setattr(admission, "is_waiting", answer_late)
+    if closes:
+        with pytest.raises(ValueError, match="closed"):
+            node.submit(NOTHING, resources=cpu(1))
+        assert not node.tasks()
+    else:
+        assert node.submit(NOTHING, resources=cpu(1)).result(PATIENCE).returncode == 0
+
+
+def test_a_callback_can_wait_for_the_task_that_took_its_tasks_room(gates):
+    node, seen = gates.scheduler(capacity={"cpu": 1}), []
+    first, second = gates.submit(cpu(1)), node.submit(NOTHING, resources=cpu(1))
+    first.add_done_callback(lambda _: seen.append(second.exception(PATIENCE)))
+    gates.finish(first)
+    assert until(lambda: seen) == [None]
+
+
+@needs("enforcement")
+def test_a_limit_that_is_set_on_a_running_task_gives_its_verdict(gates):
+    gates.scheduler()
+    task = started(gates.submit(args=python("import sys; sys.stdin.read(); b'x' * (200 << 20)")))
+    task.job.set_memory_limit("64Mi")
+    result = gates.finish(task)
+    assert (result.reason, result.oom_events > 0) == ("oom", True)
 
 
 def test_kill_ends_a_running_task_and_does_nothing_afterwards(gates):

@@ -36,3 +36,7 @@ def load_manifest(path: str | os.PathLike[str]) -> Manifest:
     objects = Objects([read_file(path)])
     pods = [pod for workload in read_workloads(objects) for pod in workload.pods]
     return Manifest(pods=pods, quotas=read_quotas(objects))
+
+
+for _name in __all__:  # The name that users import.
+    globals()[_name].__module__ = __name__.rpartition(".")[0]
