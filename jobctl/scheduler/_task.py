@@ -12,6 +12,7 @@ from .. import CallResult, Job, Quantity, RunResult
 from .._core.options import Command
 from .._core.run_slot import never_started
 from .._kernel import system
+from .._kernel.common import attempts
 from .._run.call import call
 from .._run.one_shot import _OneRunJob
 from .._run.pickling import PickledCall
@@ -23,6 +24,8 @@ from ._node import Plan
 from ._streams import Streams
 
 _T = TypeVar("_T")
+
+_NAME_SECONDS = 5
 
 
 class Owner(Protocol):
@@ -163,7 +166,7 @@ class Task(SafeFuture[RunResult]):
         with contextlib.ExitStack() as stack:
             options |= stack.enter_context(self._streams.opened(rewind=bool(self._attempts)))
             # Until someone asks for it, a job needs no locks against other users.
-            job = (Job if isolators else _OneRunJob)(resources=self._plan.for_job, **self._for_job)
+            job = self._new_job(Job if isolators else _OneRunJob)
             stack.callback(job._state.close)
             self._job = job
             variables: dict[str, str] = {}
@@ -181,6 +184,14 @@ class Task(SafeFuture[RunResult]):
             except ValueError:
                 if not (self._is_killed and job.closed):
                     raise
+
+    def _new_job(self, kind: type[Job]) -> Job:
+        make = functools.partial(kind, resources=self._plan.for_job, **self._for_job)
+        # On Windows the last try keeps its name for as long as a scrape, say, has it open.
+        for _ in attempts(_NAME_SECONDS) if self._attempts else ():
+            with contextlib.suppress(FileExistsError):
+                return make()
+        return make()
 
     def _run_in(self, job: Job, options: dict[str, Any]) -> RunResult:
         return job.run(self._args, **options)

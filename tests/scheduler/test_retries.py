@@ -95,6 +95,19 @@ def test_windows_message_of_the_limit_leads_to_another_try(standin, gates):
     assert started(task).job.limits.memory == 64 * MI
 
 
+@needs("standin")
+def test_another_try_waits_for_a_reader_to_let_go_of_its_name(standin, gates):
+    node = gates.scheduler()
+    task = started(node.submit(SLEEP, resources=SMALL, retry_memory="1Gi", name="tried-twice"))
+    first = standin.job()
+    with Job.open("tried-twice"):
+        first.post(standin.JOB_MEMORY_LIMIT)
+        until(lambda: task.attempts)
+        with pytest.raises(TimeoutError):
+            task.exception(0.3)
+    assert started(task).job.limits.memory == 64 * MI
+
+
 @needs("enforcement")
 def test_max_pids_and_on_oom_reach_the_job(gates):
     node = gates.scheduler()
