@@ -12,7 +12,7 @@ from .._values.accounting import Accounting
 from .._values.records import Record
 from .._values.result import Reason, RunResult
 from .graceful_stop import Grace
-from .peak import RunPeak
+from .need import RunPeak
 
 _RUNS_OWN_LIMITS: tuple[Reason, ...] = ("timeout", "cpu_timeout", "idle_timeout", "output_limit")
 _MOST_NAMES = 100  # A fork bomb should be killed, not studied.

@@ -10,7 +10,7 @@ from subprocess import DEVNULL
 from typing import Any, TypeVar
 
 from .._core.job import Job
-from .._core.peak import RunPeak
+from .._core.need import RunPeak
 from .._core.run_slot import RunSlot, never_started
 from .._kernel.protocol import Group
 from .._run import callee

@@ -17,10 +17,9 @@ from .._runtime.reporting import report_error
 from .._runtime.steps import shielded, shielded_or_later, start_thread
 from ._block_recorder import BlockRecorder
 from ._recording import Recording
-from ._sampler import Sampler
+from ._sampler import Sampler, Waiting
 from ._samples import Sample
 from ._statistics import check_job, is_gone
-from ._waiting import Waiting
 
 _LEAST_INTERVAL = 0.001
 _LONGEST_INTERVAL = 86_400

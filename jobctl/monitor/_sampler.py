@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
 import time
 from typing import NamedTuple
 
@@ -15,6 +18,8 @@ _REVIEW_SECONDS = 1
 # A limit can be changed, or a process assigned, with no sign of it in an idle job's counters.
 _IDLE_READ_SECONDS = 1
 _IDLE_REVIEW_SECONDS = 5
+_LEAST_CORES = 0.005
+_MOST_THREADS = 64
 
 
 class _Clocks(NamedTuple):
@@ -165,3 +170,43 @@ class Sampler:
         has_run = self._last.cpu_seconds > self._first.cpu_seconds
         is_old_peak = peak is not None and peak == self._first_memory.peak_bytes
         return has_run and is_old_peak and not self._has_seen_a_process
+
+
+class Waiting:
+    """How long a job waited for a processor, which is CPU that it wanted and did not get.
+
+    Linux counts that for each thread, but loses it when the thread exits. So the live ones, or some
+    of them, give a proportion, which is taken to hold for the whole job.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._before: dict[str, tuple[int, int]] = {}
+        self._proportion = 0.0
+
+    def cores(self, used: float) -> float:
+        """The cores that it waited for since the last call, given those that it used."""
+        if sys.platform != "linux" or used < _LEAST_CORES:
+            return 0
+        now: dict[str, tuple[int, int]] = {}
+        with contextlib.suppress(OSError, ValueError):  # The job has been closed.
+            for pid in reversed(self._job.pids()):  # The newest do the work, as a rule.
+                now |= _times(pid, _MOST_THREADS - len(now))
+        ran = waited = 0
+        for thread, (running, waiting) in now.items():
+            ran_before, waited_before = self._before.get(thread, (0, 0))
+            ran, waited = ran + running - ran_before, waited + waiting - waited_before
+        self._before = now
+        if ran > 0:
+            self._proportion = max(waited / ran, 0)
+        return used * self._proportion
+
+
+def _times(pid: int, most: int) -> dict[str, tuple[int, int]]:
+    times = {}
+    with contextlib.suppress(OSError):  # It has exited, or this kernel does not count.
+        for thread in os.listdir(f"/proc/{pid}/task")[:most] if most else ():
+            with open(f"/proc/{pid}/task/{thread}/schedstat", "rb", buffering=0) as file:
+                running, waiting, _ = map(int, file.read().split())
+            times[thread] = running, waiting
+    return times

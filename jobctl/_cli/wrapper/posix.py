@@ -19,8 +19,8 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from ... import Job, RunResult
+from ..._kernel.unix import children
 from ..signals import ENDING
-from . import children
 from .shutdown import Shutdown
 from .terminal import STOPS, Terminal
 from .witness import SETTLE_SECONDS, Witness, group_of, members_in

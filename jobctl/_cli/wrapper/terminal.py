@@ -14,7 +14,7 @@ assert sys.platform != "win32"
 
 import termios
 
-from . import children
+from ..._kernel.unix import children
 from .witness import group_of
 
 _FOR_ACCESS = (signal.SIGTTIN, signal.SIGTTOU)
@@ -36,7 +36,7 @@ class Terminal:
         with contextlib.suppress(OSError):
             self._descriptor = os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK)
         # In a pipeline, a pager may need it more. The command then gets it when it asks.
-        self._lends_at_once = children.CAN_SEE_STOPS and os.isatty(0) and os.isatty(1)
+        self._lends_at_once = children.can_peek() and os.isatty(0) and os.isatty(1)
         self._modes = None
         with contextlib.suppress(termios.error):
             if self._descriptor is not None and self.is_ours():  # Or they are the prompt's.
@@ -71,7 +71,7 @@ class Terminal:
     def follow(self, command: int) -> None:
         """If the command has stopped for job control, stop too, so that the shell sees it."""
         number = children.stop_signal(command)
-        if not children.CAN_SEE_STOPS and self._was_told_to_stop:
+        if not children.can_peek() and self._was_told_to_stop:
             number = signal.SIGTSTP
         if number is None:
             return

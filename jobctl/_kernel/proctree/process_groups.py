@@ -22,7 +22,7 @@ from typing import Any
 from ..._values.records import MemoryUsage, ProcessUsage
 from ..common import attempts, no_such_process
 from ..protocol import Group, Report, Settings, Start
-from ..unix import signals, spawning
+from ..unix import children, signals, spawning
 from . import group_watchdog
 from .job import FollowedJob, NoControls, lock, locked, others, report_usage
 
@@ -54,7 +54,7 @@ class ProcessGroups(FollowedJob):
         join = functools.partial(self._add, leads_a_group=True)
         process = spawning.spawn(args, options, start, join=join, is_suspended=self.is_suspended)
         # A wait uses a stop up, and waitid does not. So that is left to waitid, if there is one.
-        note_stop = None if hasattr(os, "waitid") else self._stops.__setitem__
+        note_stop = None if children.can_peek() else self._stops.__setitem__
         report_usage(process, self._note_exit, note_stop)
         with lock():
             for group in self.lineage():
@@ -112,7 +112,7 @@ class ProcessGroups(FollowedJob):
 
     def _share_terminal(self, pid: int) -> None:
         """A group in the background is stopped when it reads the terminal, or sets its modes."""
-        stop = None if pid in self._gone else _stop_signal(pid) or self._stops.get(pid)
+        stop = None if pid in self._gone else children.stop_signal(pid) or self._stops.get(pid)
         if stop in _FOR_THE_TERMINAL and _pass_terminal(os.getpgrp(), pid):
             self._borrower = pid
         elif pid == self._borrower and (pid in self._gone or stop == signal.SIGTSTP):
@@ -219,23 +219,9 @@ def _pass_terminal(holder: int, group: int) -> bool:
     return False
 
 
-def _peek(pid: int, events: int) -> Any:
-    """Raises ``ChildProcessError`` unless it is our child, and Python has ``waitid``."""
-    if not (waitid := getattr(os, "waitid", None)):  # macOS has it from Python 3.13.
-        raise ChildProcessError
-    return waitid(os.P_PID, pid, events | os.WNOHANG | os.WNOWAIT)
-
-
-def _stop_signal(pid: int) -> int | None:
-    with contextlib.suppress(ChildProcessError):
-        if (found := _peek(pid, os.WSTOPPED)) and found.si_code == os.CLD_STOPPED:
-            return int(found.si_status)
-    return None
-
-
 def _has_exited(pid: int) -> bool:
     with contextlib.suppress(ChildProcessError):
         # macOS reports a child that has stopped too, even if it was not asked to.
-        found = _peek(pid, os.WEXITED)
+        found = children.peek(pid, os.WEXITED)
         return bool(found) and found.si_code in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED)
     return _group_of(pid) is None

@@ -1,31 +1,39 @@
-"""Looking at the command without reaping it, which is the run's to do, and reaping orphans."""
+"""Looking at a child without reaping it, which is its ``Popen``'s to do, and reaping orphans."""
 
 import contextlib
 import os
 import sys
 import time
+from typing import Any
 
 assert sys.platform != "win32"
 
-_waitid = getattr(os, "waitid", None)  # On macOS, from Python 3.13.
-CAN_SEE_STOPS = _waitid is not None
+
+def can_peek() -> bool:
+    return hasattr(os, "waitid")  # macOS has it from Python 3.13.
+
+
+def peek(pid: int | None, events: int) -> Any:
+    """``None`` stands for any child. Raises ``ChildProcessError`` if there is no way to tell."""
+    if not (waitid := getattr(os, "waitid", None)):
+        raise ChildProcessError
+    return waitid(os.P_PID if pid else os.P_ALL, pid or 0, events | os.WNOHANG | os.WNOWAIT)
 
 
 def is_reaped(pid: int) -> bool:
     """Then its pid may be another process's."""
     try:
-        if _waitid:
-            _waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        peek(pid, os.WEXITED)
     except ChildProcessError:
-        return True
+        return can_peek()
     return False
 
 
 def stop_signal(pid: int) -> int | None:
     """The signal that is keeping this child stopped."""
     with contextlib.suppress(ChildProcessError):
-        if _waitid and (found := _waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)):
-            return int(found.si_status) if found.si_code == os.CLD_STOPPED else None
+        if (found := peek(pid, os.WSTOPPED)) and found.si_code == os.CLD_STOPPED:
+            return int(found.si_status)
     return None
 
 
@@ -33,7 +41,7 @@ def reap_orphans(command: int) -> None:
     """The duty of a container's first process."""
     deadline = time.monotonic() + 0.1
     with contextlib.suppress(ChildProcessError):
-        while _waitid and (found := _waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+        while found := peek(None, os.WEXITED):
             if found.si_pid != command:
                 os.waitpid(found.si_pid, os.WNOHANG)
             elif time.monotonic() < deadline:
