@@ -230,6 +230,7 @@ class JobState(Nested):
         """Have the dispatcher attend to this job from now on, beginning with what it has missed."""
         with self._lock:
             if not (self._is_attended or self.closed):
+                self._group.expect_changes()
                 dispatcher().add(self._group.key, self._attend)
                 self._is_attended = True
                 if self._slot:
@@ -239,7 +240,6 @@ class JobState(Nested):
         """Call in a step, before a job that was made for one run is handed to anyone else."""
         with self._lock, contextlib.suppress(OSError, RuntimeError):  # Its run tries again.
             was_private, self._is_private = self._is_private, False
-            self._group.share()
             if was_private and self._slot and not self.closed:
                 self._slot.stops = self._last_stops()
             self.stay_informed()

@@ -171,8 +171,8 @@ class Group(ABC):
         """How often the job's own pid limit has refused one, as of the last ``reports``."""
         return None
 
-    def share(self) -> None:  # noqa: B027
-        """It is private no longer."""
+    def expect_changes(self) -> None:  # noqa: B027
+        """A private group has been shared, or has lasted long enough for others to limit it."""
 
     def listen(self) -> None:  # noqa: B027
         """From now on, also report what only a watcher wants and costs something to find."""

@@ -1,7 +1,7 @@
 """One process's side of a scheduler: its queue, what is in use, and a thread for each that runs.
 
-Its methods are called on jobctl's threads, where no signal handler runs: in steps, and on the
-tasks' own threads. No task's future is touched under its lock, since a caller may hold that one's.
+Its lock is taken only on jobctl's threads, where no signal handler runs: in steps, and on the
+tasks' own threads. No task's future is touched under it, since a caller may hold that one's lock.
 """
 
 import contextlib
@@ -19,6 +19,8 @@ from ._isolator import Isolator
 from ._node import Node
 from ._streams import Copies
 from ._task import Task
+
+_MOST_ARRIVALS = 100  # They all get their tickets at once, under the lock.
 
 
 class Ledger:
@@ -69,14 +71,16 @@ class Ledger:
         """
         plan = task._plan
         is_behind = functools.partial(self._admission.is_waiting, plan.demand, plan.quota)
-        if self.is_closed or task._streams.needs_copies or not is_behind():
+        is_full = len(self._arrivals) >= _MOST_ARRIVALS
+        if self.is_closed or is_full or task._streams.needs_copies or not is_behind():
             shielded(lambda: self._submit(task))
             return
         self._arrivals.append(task)
         if self.is_closed or not is_behind():  # Since the first look.
             shielded(self._admit)
-            if task not in self._tickets and not task.done():
+            if self.is_closed and task.cancel():
                 self.check_open()
+        time.sleep(0)  # Or a loop of these would keep the GIL from the tasks that are running.
 
     def _submit(self, task: Task) -> None:
         with contextlib.ExitStack() as undo:
@@ -92,10 +96,9 @@ class Ledger:
         """Give tickets to the arrivals, and then to these. Needs the lock."""
         self._arrivals += tasks
         while self._arrivals:
-            if not self.is_closed:
-                task, plan = self._arrivals[0], self._arrivals[0]._plan
-                self._tickets[task] = self._admission.enqueue(task, plan.demand, plan.quota)
-                self._waiting.add(task)
+            task, plan = self._arrivals[0], self._arrivals[0]._plan
+            self._tickets[task] = self._admission.enqueue(task, plan.demand, plan.quota)
+            self._waiting.add(task)
             self._arrivals.popleft()
 
     def cancel(self, task: Task) -> None:
@@ -129,11 +132,12 @@ class Ledger:
         self._end_all()
         while self._tickets:
             self._emptied.wait()
+            for task in self._waiting.copy():  # A submit that came too late, and was interrupted.
+                self.cancel(task)
 
     def _end_all(self) -> None:
         """All graces run at once, and an interruption cuts them short."""
         with self._lock:
-            self._enqueue()
             self.is_closed, running = True, list(self._holding)
         graces = [Step(task._end_tree) for task in running if task._has_grace]
         this_step().on_abandon = lambda: _abandon(graces)
@@ -166,7 +170,7 @@ class Ledger:
                     self._starting.add(task)
                     task._mark_admitted(True)
                     admitted.append(task)
-                if not self._arrivals:  # One may have counted on a task that has just been taken.
+                if not self._arrivals:  # One may have queued behind a task that was just admitted.
                     break
             must_poll = self._is_short_of_descriptors and not self._is_polling
             self._is_polling |= must_poll
@@ -210,11 +214,12 @@ class Ledger:
         with self._lock:
             self._starting -= started
 
-    def _work(self, tasks: list[Task]) -> None:
-        while tasks:
-            tasks = self._run(tasks.pop())
+    def _work(self, first: list[Task]) -> None:
+        task: Task | None = first.pop()  # Or the thread would keep it, and its output, to the end.
+        while task:
+            task = self._run(task)
 
-    def _run(self, task: Task) -> list[Task]:
+    def _run(self, task: Task) -> Task | None:
         """Returns one that has been admitted in its place, which saves starting a thread."""
         outcome: RunResult | BaseException
         try:
@@ -224,15 +229,18 @@ class Ledger:
         self._release(task)
         is_queued = isinstance(outcome, RunResult) and self._retry(task, outcome)
         admitted = self._next_tasks()
-        self._launch(admitted[1:])
-        if is_queued:
-            return admitted[:1]
-        if task._finish_quietly(outcome):
+        # Users' code may leave state in its thread, and a callback may wait for the next task.
+        is_clean = not (is_queued or self._isolators or task._has_hooks)
+        if admitted and is_clean and task._finish_quietly(outcome):
             self._forget(task)
-            return admitted[:1]
-        self._launch(admitted[:1])  # A callback may be slow, or wait for that very task.
-        self._resolve(task, outcome)
-        return []
+            self._launch(admitted[1:])
+            return admitted[0]
+        try:
+            self._launch(admitted)
+        finally:
+            if not is_queued:
+                self._resolve(task, outcome)
+        return None
 
     def _retry(self, task: Task, result: RunResult) -> bool:
         # With no event of its own it met a parent's limit, and a higher one would not help.

@@ -52,6 +52,7 @@ class Task(SafeFuture[RunResult]):
         self._plan, self._options, self._for_job, self._retry_memory = request
         self._streams = Streams(self._options)
         self._name: str | None = self._for_job["name"]
+        self._has_hooks = any(map(callable, self._options.values()))  # Such as on_output.
         self._has_grace = bool(self._for_job["grace"])
         self._job: Job | None = None
         self._attempts: list[RunResult] = []
@@ -136,10 +137,13 @@ class Task(SafeFuture[RunResult]):
         run = functools.partial(self._run_command, isolators, results)
         try:
             # Users' code does not belong in a step. An isolator's runs between the job's own steps,
-            # and a callback in this thread while it waits for the one that does everything.
-            if isolators or any(map(callable, self._options.values())):
+            # and a hook's in this thread while it waits for the one that does everything.
+            if isolators:
                 with signal_mask(self._signal_mask):
-                    run() if isolators else shielded(run)
+                    run()
+            elif self._has_hooks:
+                with signal_mask(self._signal_mask):
+                    shielded(run)
             else:
                 shielded_here(run, self._signal_mask)
         except OSError as error:
@@ -214,7 +218,7 @@ class Task(SafeFuture[RunResult]):
             self.set_result(outcome)
 
     def _finish_quietly(self, outcome: RunResult | BaseException) -> bool:
-        """The same, unless that would run a callback."""
+        """Finish it if it has no callbacks. Returns whether it did."""
         with self._condition:
             if is_quiet := not self._done_callbacks:
                 self._finish(outcome)

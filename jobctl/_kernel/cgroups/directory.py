@@ -43,7 +43,8 @@ class Cgroup:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._is_unique = path.rpartition("/")[2].startswith(UNNAMED)  # Then the path will do.
+        # A random name is never used again, so its inode need not be checked.
+        self._is_unique = path.rpartition("/")[2].startswith(UNNAMED)
         self.inode = os.stat(path).st_ino
 
     def exists(self) -> bool:

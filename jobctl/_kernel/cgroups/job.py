@@ -33,7 +33,7 @@ _LAST_STOP = "user.jobctl.stop"
 def create_group(settings: Settings, parent: CgroupJob | None) -> CgroupJob:
     def make(key: int) -> CgroupJob:
         tree, claim = registry.create(settings.name, parent.controls if parent else None)
-        tree.is_private = settings.is_private
+        tree.is_fresh = settings.is_private
         group = CgroupJob(key, tree, claim, owns=True)
         if parent is None:
             with contextlib.suppress(OSError):  # With no cpu controller, niceness counts as it is.
@@ -77,7 +77,7 @@ class CgroupJob(Group):
             if owns:
                 self._give_order("end")
                 claim.sign()
-                claim.may_lose_members = not tree.is_private
+                claim.may_lose_members = not tree.is_fresh
             self._events = OomEvents(tree, self.key)
             self._events.arm(is_new=owns)
             self.meter_source.open(tree.cpu_counters())
@@ -116,7 +116,7 @@ class CgroupJob(Group):
                 fcntl.flock(running.fileno(), fcntl.LOCK_UN)
             running.close()
 
-        if self.controls.is_private:
+        if self.controls.is_fresh:  # It has no other handle.
             return lambda: None
         running = descriptors.open_file(self.controls.home.file("cgroup.procs"))
         if not _try_lock(running):
@@ -148,8 +148,8 @@ class CgroupJob(Group):
 
     def spawn(self, args: Any, options: dict[str, Any], start: Start) -> Popen[Any]:
         def join(pid: int) -> None:
-            if self._events and self.controls.is_private and self.controls.may_limit("memory"):
-                self._events.arm(is_new=True)  # It had no limit when it was made.
+            if self._events and self.controls.is_fresh and self.controls.may_have_set("memory."):
+                self._events.arm(is_new=True)  # Its limit was set after it was made.
             until_exec.enter_context(self.controls.sparing_the_owner())
             assign.add_new(self.controls, pid)
 
@@ -214,8 +214,8 @@ class CgroupJob(Group):
             return int(os.getxattr(self.controls.home.path, _LAST_STOP))
         return 0
 
-    def share(self) -> None:
-        self.controls.is_private = False
+    def expect_changes(self) -> None:
+        self.controls.is_fresh = False
 
     def listen(self) -> None:
         if self._events:

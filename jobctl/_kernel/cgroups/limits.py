@@ -50,8 +50,9 @@ class CgroupControls(CpuSharing):
         self.directories = list({group.path: group for group in groups.values()}.values())
         self.home = self.directories[0]
         self.shares_callers_limit = False  # Whether the tightest memory limit holds us too.
-        self.is_private = False  # Whether it is for one run, and nobody else can reach it.
-        self._capped: set[str] = set()  # The controllers in which it has ever set a limit.
+        # True for the first moments of a job that is for one run, which is all that many take.
+        self.is_fresh = False
+        self._written: set[str] = set()  # The files that this handle has set.
 
     @staticmethod
     @abc.abstractmethod
@@ -126,9 +127,9 @@ class CgroupControls(CpuSharing):
         group = self.controller("memory")
         return self.memory_of(group) if group else None
 
-    def may_limit(self, controller: str) -> bool:
-        """False if it certainly has no limit there, which saves reading one."""
-        return not self.is_private or controller in self._capped
+    def may_have_set(self, prefix: str) -> bool:
+        """False if the files that begin so are as the kernel made them, and need not be read."""
+        return not self.is_fresh or any(name.startswith(prefix) for name in self._written)
 
     def _group_in(self, controller: str) -> Cgroup | None:
         """On v2, whether or not that controller is enabled."""
@@ -165,7 +166,7 @@ class CgroupControls(CpuSharing):
 
     def _limited_jobs(self) -> list[Cgroup]:
         """Those of this job and the ones around it that have a memory limit."""
-        own = self._group_in("memory") if self.may_limit("memory") else None
+        own = self._group_in("memory") if self.may_have_set("memory.") else None
         return list(filter(self.memory_of, filter(None, (own, *self._around("memory")))))
 
     def set_oom_scores(self, pids: list[int]) -> None:
@@ -209,8 +210,7 @@ class CgroupControls(CpuSharing):
     def _set(self, action: str, controller: str, values: dict[str, object]) -> None:
         """Write files in order and read each back. If one fails, put the earlier ones back."""
         group = self._require(action, controller)
-        if action.startswith("cap "):
-            self._capped.add(controller)
+        self._written.update(values)
         with contextlib.ExitStack() as undo:
             undo.callback(self._copy_limits)
             for name, value in values.items():

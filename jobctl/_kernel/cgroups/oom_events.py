@@ -32,7 +32,7 @@ class OomEvents:
         self.close()
         if (memory := self._memory) is None:
             return
-        if not self.controls.may_limit("memory"):
+        if not self.controls.may_have_set("memory."):
             # There is nothing to hear yet. But a kernel that could never tell is refused now.
             os.stat(f"{memory.path}/memory.{'events' if hierarchy.is_unified() else 'oom_control'}")
             return
@@ -58,8 +58,10 @@ class OomEvents:
             port().wake()
 
     def _count_ooms(self, memory: Cgroup) -> int:
-        if not self.controls.may_limit("memory"):
-            return 0
+        if not self.controls.may_have_set("memory."):
+            if self.controls.memory() is None:
+                return 0
+            self.controls.is_fresh = False  # Its command has given it a limit.
         if not (self._sources and all(source.is_open() for source in self._sources)):
             self.arm(is_new=False)
         if hierarchy.is_unified():
@@ -76,7 +78,7 @@ class OomEvents:
         return self._ooms
 
     def count_refused_forks(self) -> int:
-        group = self.controls.controller("pids") if self.controls.may_limit("pids") else None
+        group = self.controls.controller("pids")
         if group is None or not group.number("pids.max"):
             return self._refused_forks or 0
         if local := group.counters("pids.events.local"):

@@ -79,8 +79,8 @@ def _make_home(path: str) -> Claim:
 
 def _holds_others(base: str) -> bool:
     """Whether a subgroup is not one of our jobs. Each adds a link, and listing them is slow."""
-    ours = sum(claim.path.rpartition("/")[0] == base for claim in held_here())
-    return os.stat(base).st_nlink > 2 + ours
+    ours = {claim.path for claim in held_here() if claim.path.rpartition("/")[0] == base}
+    return os.stat(base).st_nlink != 2 + len(ours)
 
 
 def _sweep(bases: dict[str, str]) -> None:
