@@ -8,6 +8,7 @@ installing it would. It needs `parallel`.
 
 import compileall
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -16,7 +17,7 @@ from pathlib import Path
 import jobctl
 from benchmarks.timing import row
 
-ROUNDS = 15
+SECONDS = 60
 OURS = """
 import sys
 from jobctl.scheduler import Scheduler
@@ -37,10 +38,14 @@ def main(count: int) -> None:
     compileall.compile_dir(Path(jobctl.__file__).parent, quiet=2)
     slots = str(len(os.sched_getaffinity(0)))
     commands = [sys.executable, "-c", OURS, slots], ["parallel", "-j", slots, "-N0", "true"]
-    rounds = [[timed(command, count) for command in commands] for _ in range(ROUNDS)]
-    for index, clock in enumerate(["wall", "CPU"]):
-        ours, theirs = (min(each[side][index] for each in rounds) for side in (0, 1))
-        row(f"`Scheduler`, {count} x `true`, {clock} time", "GNU parallel", ours, theirs)
+    rounds, end = [], time.monotonic() + SECONDS
+    while time.monotonic() < end:
+        rounds.append([timed(command, count) for command in commands])
+    # The two are close enough for the best round alone to mislead.
+    figures = ("wall time", 0, min), ("median wall time", 0, statistics.median), ("CPU", 1, min)
+    for title, index, pick in figures:
+        ours, theirs = (pick([each[side][index] for each in rounds]) for side in (0, 1))
+        row(f"`Scheduler`, {count} x `true`, {title}", "GNU parallel", ours, theirs)
 
 
 if __name__ == "__main__":

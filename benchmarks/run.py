@@ -20,7 +20,7 @@ AGAINST_PEERS = {
     "quantities": ["native"],
     "starting": ["standin", "native", "guest-v2"],
     "flooding": ["native"],
-    "queueing": ["native"],
+    "queueing": ["native", "guest-v2"],
     "scraping": ["native"],
 }
 OTHERS = {

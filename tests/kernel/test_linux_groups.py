@@ -4,6 +4,8 @@ import errno
 import os
 import signal
 import subprocess
+import sys
+import textwrap
 import threading
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
@@ -14,7 +16,7 @@ import pytest
 import jobctl
 from tests.bed import cgroups
 from tests.lane import has, needs
-from tests.workloads import PATIENCE, SLEEP, Tracked, python, script, until
+from tests.workloads import PATIENCE, SLEEP, Tracked, hog, python, script, until
 
 pytestmark = needs("linux", "kernel")
 
@@ -49,6 +51,34 @@ def test_a_request_is_a_weight(name):
     with jobctl.Job(name=name, resources={"requests": {"cpu": "250m"}}):
         files = [group / file for group in directories(name)]
         assert [file.read_text().strip() for file in files if file.exists()] == [weight]
+
+
+@pytest.mark.parametrize("delay", [0, 0.1])
+def test_a_limit_that_a_command_writes_for_itself_gives_the_verdict(delay):
+    line, top = (":", "") if has("v2") else ("memory:", "/memory")
+    v1 = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]
+    limits = {"memory.max": "32M", "memory.swap.max": 0} if has("v2") else dict.fromkeys(v1, "32M")
+    shell = f"""
+        own={cgroups.MOUNT}{top}$(sed -n 's/^[0-9]*:{line}//p' /proc/self/cgroup)
+        case $own in */jobctl-.*) sleep {delay} ;; *) exit 99 ;; esac
+        {"; ".join(f"echo {size} >$own/{file}" for file, size in limits.items())}
+        "$@"; sleep 600
+    """
+    result = jobctl.run(["sh", "-c", shell, "sh", *hog(100)], stderr=DEVNULL, timeout=PATIENCE)
+    assert result.reason == "oom" and result.wall_seconds < PATIENCE
+
+
+def test_a_second_handle_does_not_hide_a_stale_job():
+    code = """
+        import jobctl, os
+        from jobctl._kernel.cgroups import placement
+        with jobctl.Job(name=f"open-twice-{os.getpid()}") as job, jobctl.Job.open(job.name):
+            os.mkdir(stale := next(iter(placement.bases().values())) + "/jobctl-.1-dead")
+            jobctl.run(["true"])
+            print(os.path.exists(stale))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(code)]  # In a job, it has no neighbours.
+    assert jobctl.run(command, capture_output=True, check=True).stdout == b"False\n"
 
 
 def test_members_of_a_nested_job_count_and_die_with_the_outer_one(job):
@@ -227,7 +257,7 @@ def test_under_a_limit_that_both_share_the_job_dies_and_its_larger_owner_lives()
 def test_an_owner_that_shares_the_limit_is_not_woken_by_the_kill():
     code = """
         import jobctl
-        from jobctl._core import peak
+        from jobctl._core import need
         from jobctl._core.state import JobState
         from jobctl._run import run
 
@@ -237,7 +267,7 @@ def test_an_owner_that_shares_the_limit_is_not_woken_by_the_kill():
             return real(state)
 
         woken, JobState._attend = [], attend
-        peak._LONGEST_PAUSE = run._LONGEST_PAUSE = 60  # So that no timer wakes it by chance.
+        need._LONGEST_PAUSE = run._LONGEST_PAUSE = 60  # So that no timer wakes it by chance.
         jobctl.limit_self(memory="60Mi")
         greedy = "sleep 0.2; echo; sleep 0.1; exec dd if=/dev/zero of=/dev/null bs=80M count=1"
         result = jobctl.run(greedy, shell=True, on_output=lambda *_: woken.clear())
@@ -251,13 +281,13 @@ def test_an_owner_that_shares_the_limit_is_not_woken_by_the_kill():
 def test_an_owner_seldom_looks_at_a_run_that_may_exhaust_their_shared_limit(own, pause):
     code = f"""
         import jobctl, types
-        from jobctl._core import peak
+        from jobctl._core import need
 
-        peak.time = types.SimpleNamespace(monotonic=float)  # A clock that stands still.
+        need.time = types.SimpleNamespace(monotonic=float)  # A clock that stands still.
         jobctl.limit_self(memory="200Mi")
         with jobctl.Job(memory={own!r}) as job:
             job.popen(["sleep", "600"])
-            print(peak.RunPeak(job._state._group, is_new=True).follow())
+            print(need.RunPeak(job._state._group, is_new=True).follow())
     """
     assert script(code) == pause
 

@@ -160,6 +160,35 @@ def test_a_task_is_not_stranded_if_the_queue_empties_during_its_submit(gates, mo
         assert node.submit(NOTHING, resources=cpu(1)).result(PATIENCE).returncode == 0
 
 
+def test_no_task_is_lost_to_an_exception_that_closes_the_scheduler_during_its_submit(monkeypatch):
+    node = Scheduler(capacity={"cpu": 1})
+    tasks = [node.submit(SLEEPER, resources=cpu(1)) for _ in range(2)]
+
+    def close_and_say_yes(*size):
+        node.__exit__(KeyError, None, None)
+        return True
+
+    monkeypatch.setattr(node._ledger()._admission, "is_waiting", close_and_say_yes)
+    with pytest.raises(ValueError, match="closed"):
+        node.submit(SLEEPER, resources=cpu(1))
+    assert all(task.done() for task in tasks) and not node.tasks()
+
+
+def test_what_an_isolator_leaves_in_its_thread_does_not_reach_the_next_task():
+    local, seen = threading.local(), []
+
+    class Untidy(Isolator):
+        def isolate(self, job, resources):
+            seen.append(vars(local).copy())
+            local.job = job
+            return super().isolate(job, resources)
+
+    with Scheduler(isolation=["cpu", Untidy()], capacity={"cpu": 1}) as node:
+        for _ in range(3):
+            node.submit(NOTHING, resources=cpu(1))
+    assert seen == [{}, {}, {}]
+
+
 def test_a_callback_can_wait_for_the_task_that_took_its_tasks_room(gates):
     node, seen = gates.scheduler(capacity={"cpu": 1}), []
     first, second = gates.submit(cpu(1)), node.submit(NOTHING, resources=cpu(1))

@@ -98,8 +98,8 @@ class CgroupControls(CpuSharing):
     @abc.abstractmethod
     def query_memory(self) -> MemoryUsage: ...
 
-    def peak_bytes(self) -> int | None:
-        return self.query_memory().peak_bytes
+    @abc.abstractmethod
+    def peak_bytes(self) -> int | None: ...
 
     @abc.abstractmethod
     def query_io(self) -> IoUsage: ...

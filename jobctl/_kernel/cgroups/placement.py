@@ -18,7 +18,7 @@ from . import delegation, diagnosis, hierarchy, systemd
 from .directory import LEAF, PREFIX, Cgroup, copy_limits, fill_leaf, is_job
 
 _V2_CONTROLLERS = ("cpu", "memory", "pids", "io")
-_SHELTER = "jobctl.watchdog"
+SHELTER = "jobctl.watchdog"
 REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 _moving = threading.RLock()
@@ -50,8 +50,8 @@ def _shelter_the_watchdog(base: str) -> None:
     """systemd-oomd kills a whole leaf, so the watchdog must not be in its owner's."""
     if systemd.is_running() and not is_job(base) and os.path.isdir(f"{base}/{LEAF}"):
         with contextlib.suppress(OSError):  # It is there already. Or the watchdog does without.
-            os.mkdir(f"{base}/{_SHELTER}")
-        watchdog.start_in(f"{base}/{_SHELTER}")
+            os.mkdir(f"{base}/{SHELTER}")
+        watchdog.start_in(f"{base}/{SHELTER}")
 
 
 def earlier_scopes(bases: dict[str, str]) -> list[dict[str, str]]:

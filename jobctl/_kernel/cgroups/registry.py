@@ -13,7 +13,7 @@ assert sys.platform == "linux"
 from ..._runtime.steps import shielded
 from ..common import name_is_taken, no_such_job
 from . import diagnosis, hierarchy, placement
-from .directory import PREFIX, UNNAMED, Cgroup, if_present, is_job, walk
+from .directory import LEAF, PREFIX, UNNAMED, Cgroup, if_present, is_job, walk
 from .limits import CgroupControls
 from .liveness import Claim, has_live_owner, held_here, is_detached, is_held
 from .v1 import V1Controls
@@ -78,8 +78,10 @@ def _make_home(path: str) -> Claim:
 
 
 def _holds_others(base: str) -> bool:
-    """Whether a subgroup is not one of our jobs. Each adds a link, and listing them is slow."""
+    """Whether a subgroup may be another's job. Each adds a link, and listing them is slow."""
     ours = {claim.path for claim in held_here() if claim.path.rpartition("/")[0] == base}
+    if hierarchy.is_unified():
+        ours.update(filter(os.path.isdir, (f"{base}/{LEAF}", f"{base}/{placement.SHELTER}")))
     return os.stat(base).st_nlink != 2 + len(ours)
 
 

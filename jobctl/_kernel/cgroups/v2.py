@@ -9,7 +9,7 @@ import sys
 assert sys.platform == "linux"
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from ..._runtime.locks import after_fork, fork_gate
@@ -38,6 +38,7 @@ class V2Controls(CgroupControls):
     time_units: ClassVar = {"unit": 1000, "throttled_unit": 1000}
     no_cap = "cpu.max", "max"
     top_weight = "cpu.weight", "10000"
+    _enabled: Sequence[str] = ()
 
     @staticmethod
     def cpu_of(group: Cgroup) -> int | None:
@@ -49,7 +50,9 @@ class V2Controls(CgroupControls):
         return group.number("memory.max")
 
     def controller(self, name: str) -> Cgroup | None:
-        return self.home if name in self.home.read("cgroup.controllers").split() else None
+        if not (self.is_fresh and self._enabled):
+            self._enabled = self.home.read("cgroup.controllers").split()
+        return self.home if name in self._enabled else None
 
     def set_cpu_rate(self, nanocores: int | None) -> None:
         if nanocores is not None or self.cpu() is not None:
@@ -133,6 +136,10 @@ class V2Controls(CgroupControls):
     @staticmethod
     def has_met_its_limit(group: Cgroup) -> bool:
         return bool(group.counters("memory.events.local").get("oom"))
+
+    def peak_bytes(self) -> int | None:
+        peak, swap = map(files.number, self.home.read_all("memory.peak", "memory.swap.current"))
+        return self.query_memory().peak_bytes if swap else peak  # The kernel's leaves swap out.
 
     def query_memory(self) -> MemoryUsage:
         text, *numbers = self.home.read_all("memory.stat", *_MEMORY_FILES)
