@@ -132,7 +132,9 @@ def test_a_limit_below_the_commit_is_never_sent(standin):
 
 
 def test_detach_leaves_a_handle_in_each_member_so_that_the_name_lasts(standin, name, outsider):
-    ready = python("print(flush=True); import time; time.sleep(600)")
+    # Not time.sleep, which opens a timer's handle after the count may have been taken.
+    wait = "_winapi.WaitForSingleObject(_winapi.GetCurrentProcess(), 600_000)"
+    ready = python(f"import _winapi; print(flush=True); {wait}")
     early, late = outsider(ready, stdout=PIPE), outsider(ready, stdout=PIPE)
     early.stdout.readline(), late.stdout.readline()
     before = [standin.handle_count(member.pid) for member in (early, late)]
