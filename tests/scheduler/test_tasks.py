@@ -160,7 +160,23 @@ def test_a_task_is_not_stranded_if_the_queue_empties_during_its_submit(gates, mo
         assert node.submit(NOTHING, resources=cpu(1)).result(PATIENCE).returncode == 0
 
 
-def test_no_task_is_lost_to_an_exception_that_closes_the_scheduler_during_its_submit(monkeypatch):
+def test_a_task_that_arrives_just_before_an_exception_closes_the_scheduler_is_cancelled():
+    node, late = Scheduler(capacity={"cpu": 1}), []
+    for _ in range(2):
+        node.submit(SLEEPER, resources=cpu(1))
+
+    class Overtaken(type(node._ledger())):
+        def __setattr__(self, name, value):
+            if name == "is_closed" and not late:
+                late.append(node.submit(SLEEPER, resources=cpu(1)))
+            super().__setattr__(name, value)
+
+    node._ledger().__class__ = Overtaken
+    node.__exit__(KeyError, None, None)
+    assert [task.cancelled() for task in late] == [True]
+
+
+def test_a_submit_that_an_exception_overtakes_is_refused(monkeypatch):
     node = Scheduler(capacity={"cpu": 1})
     tasks = [node.submit(SLEEPER, resources=cpu(1)) for _ in range(2)]
 
