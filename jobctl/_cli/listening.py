@@ -16,7 +16,7 @@ from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from .. import Job
-from .._runtime.steps import shielded, signal_mask, start_thread, this_step
+from .._runtime.steps import callers_mask, shielded, signal_mask, start_thread
 from ..monitor import _statistics as pages
 from ..scheduler import Isolator, Scheduler
 
@@ -157,7 +157,7 @@ def serve(where: tuple[str, int], jobs: pages.Jobs, scheduler: Scheduler) -> Ite
         server = Server(host, port)
     except OSError as error:
         raise OSError(error.errno, f"cannot listen on {shown}:{port}: {error.strerror}") from None
-    mask = shielded(lambda: this_step().callers_mask)
+    mask = callers_mask()
 
     def measure(job: Job) -> dict[str, float]:
         with signal_mask(mask):  # An isolator may start a process to get its figures.

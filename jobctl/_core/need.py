@@ -71,8 +71,18 @@ def _need_between(before: MemoryUsage, now: MemoryUsage) -> int | None:
     return peak - cache_of(before)
 
 
+def _stretch(before: MemoryUsage, now: MemoryUsage) -> float:
+    """How many times as long as the last pause the next may be.
+
+    Less than once while memory moves, since cache that grows can bury a spike's peak.
+    """
+    held = now.required_bytes or 0
+    moved = max(abs(cache_of(now) - cache_of(before)), held - (before.required_bytes or 0), 1)
+    return max(NOISE / 2, held / 20) / moved
+
+
 class Pace:
-    """When to look again: soon while memory moves, as cache that grows can bury a spike's peak."""
+    """When a recording should look again, between its samples."""
 
     def __init__(self) -> None:
         self._pause = _LEAST_PAUSE
@@ -91,10 +101,7 @@ class Pace:
         earned = elapsed * _SPARE_LOOKS_PER_SECOND
         self._spare_looks = min(self._spare_looks + earned, _MOST_SPARE_LOOKS)
         if seconds > _OPENING_SECONDS:
-            held = now.required_bytes or 0
-            moved = max(abs(cache_of(now) - cache_of(before)), held - (before.required_bytes or 0))
-            tolerable = max(NOISE / 2, held / 20)
-            self._pause = max(elapsed * min(tolerable / max(moved, 1), 2), _LEAST_PAUSE)
+            self._pause = max(elapsed * min(_stretch(before, now), 2), _LEAST_PAUSE)
 
 
 class RunPeak:
@@ -137,10 +144,7 @@ class RunPeak:
         with contextlib.suppress(OSError):
             self._look()
         self._looked += elapsed
-        # Soon while memory moves, since cache that grows can bury a spike's peak.
-        held, earlier = self._last.required_bytes or 0, before.required_bytes or 0
-        moved = max(abs(cache_of(self._last) - cache_of(before)), held - earlier, 1)
-        self._pause = min(elapsed * min(max(NOISE / 2, held / 20) / moved, 1.5), _LONGEST_PAUSE)
+        self._pause = min(elapsed * min(_stretch(before, self._last), 1.5), _LONGEST_PAUSE)
         return max(self._pause, self._least_pause)
 
     def _look(self) -> None:

@@ -4,8 +4,6 @@ import errno
 import os
 import signal
 import subprocess
-import sys
-import textwrap
 import threading
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
@@ -77,7 +75,7 @@ def test_a_second_handle_does_not_hide_a_stale_job():
             jobctl.run(["true"])
             print(os.path.exists(stale))
     """
-    command = [sys.executable, "-c", textwrap.dedent(code)]  # In a job, it has no neighbours.
+    command = python(code)  # In a job, it has no neighbours.
     assert jobctl.run(command, capture_output=True, check=True).stdout == b"False\n"
 
 
